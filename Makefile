@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Installed only if the environment has no torch; one that is there is never replaced.
+TORCH ?= torch==2.13.0
+
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+
+.PHONY: venv demo test lint bench
+
+venv: $(READY)
+
+# pip 24.1 and later refuse the metadata of omegaconf 2.0, which fairseq 0.12.2 requires.
+$(READY): pyproject.toml setup.py
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install "pip<24.1" wheel
+	$(BIN)/python -m pip show -q torch 2>/dev/null || $(BIN)/python -m pip install "$(TORCH)" numpy
+	$(BIN)/python -m pip install -e ".[dev]" \
+		"torch==$$($(BIN)/python -c 'from importlib.metadata import version; print(version("torch"))')"
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python -m examples.translation.demo $(if $(DATA),--data "$(DATA)") \
+		$(if $(SRC),--src "$(SRC)") $(if $(TGT),--tgt "$(TGT)") $(ARGS)
+
+test: $(READY)
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks --publish $(if $(DATA),--data "$(DATA)") $(ONLY)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

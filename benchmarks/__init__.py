@@ -1,0 +1,1 @@
+"""Every published figure. Run `python -m benchmarks --help` from the repository's root."""

@@ -1,0 +1,1 @@
+"""Runnable recipes. Run each from the repository's root, as `python -m examples.<name>...`."""

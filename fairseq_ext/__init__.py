@@ -1,0 +1,12 @@
+"""Exact, memory-lean training objectives for stock fairseq. Pass this folder as `--user-dir`.
+
+Importing it loads neither torch nor fairseq. The criterions register themselves as soon as
+fairseq is there too, whichever of the two is imported first.
+"""
+
+import importlib as _importlib
+
+from . import compat as _compat
+
+_compat.install()
+_compat.after_import("fairseq", lambda _: _importlib.import_module(f"{__name__}.criterions"))

@@ -1,0 +1,50 @@
+"""Working through the data-parallel wrappers that the trainer puts around a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from fairseq.models import BaseFairseqModel
+from torch import Tensor, nn
+
+
+def unwrap(model: nn.Module) -> Any:
+    return next((m for m in model.modules() if isinstance(m, BaseFairseqModel)), model)
+
+
+@contextmanager
+def replaced(module: nn.Module, name: str, method: Callable[..., Any] | None) -> Iterator[None]:
+    """Override a method of one module. None gives the class's own method back."""
+    attributes = vars(module)
+    previous = attributes.pop(name, None)
+    if method is not None:
+        attributes[name] = method
+    try:
+        yield
+    finally:
+        attributes.pop(name, None)
+        if previous is not None:
+            attributes[name] = previous
+
+
+def inside_forward(
+    model: nn.Module, net_input: Mapping[str, Any], compute: Callable[[Any], Tensor]
+) -> Tensor:
+    """Run `compute(unwrapped model)` as the wrapper's forward pass, and return its loss.
+
+    torch's DDP synchronises only what happens inside its `forward`, and judges which parameters
+    are unused from what that returns.
+    """
+    inner = unwrap(model)
+    if inner is model:
+        return compute(model)
+    own_forward = vars(inner).get("forward")
+
+    def forward(*_: Any, **__: Any) -> Tensor:
+        with replaced(inner, "forward", own_forward):
+            return compute(inner)
+
+    with replaced(inner, "forward", forward):
+        return model(**net_input)

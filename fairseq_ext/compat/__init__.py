@@ -1,0 +1,71 @@
+"""Private. Repairs that let fairseq 0.12.2 run on today's Python and PyTorch.
+
+Each repair is made in memory, when the module that has the fault is imported. The start-up hook
+loads this package under another name, so its imports are relative and light.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import NamedTuple
+
+from . import checkpoints, distributed, hydra_errors, models, python_versions
+from .imports import watcher
+
+SWITCH = "FAIRSEQ_EXT_NO_REPAIRS"
+
+
+class Repair(NamedTuple):
+    name: str
+    modules: tuple[str, ...]
+    apply: Callable[[ModuleType], bool]
+    """Returns whether the fault was there."""
+
+
+REPAIRS = (
+    Repair("safe-checkpoints", checkpoints.LOADING_MODULES, checkpoints.load_safely),
+    Repair("better-transformer", ("fairseq.modules.transformer_layer",), models.disable_fast_path),
+    Repair("numpy-aliases", models.NUMPY_ALIAS_MODULES, models.restore_numpy_aliases),
+    Repair("ddp-on-cpu", (distributed.DDP_MODULE,), distributed.allow_ddp_on_cpu),
+    Repair("ddp-unused-copies", (distributed.DDP_MODULE,), distributed.hide_unused_copies),
+    Repair("gather-on-cpu", ("fairseq.distributed.utils",), distributed.allow_gather_on_cpu),
+    Repair("hydra-errors", ("hydra._internal.utils",), hydra_errors.show_real_error),
+)
+DATACLASS_DEFAULTS = "dataclass-defaults"
+
+
+def _enabled(name: str) -> bool:
+    return not {"1", "all", name} & set(os.environ.get(SWITCH, "").split(","))
+
+
+def _apply(repair: Repair, module: ModuleType) -> None:
+    if repair.apply(module):
+        watcher().applied.add(repair.name)
+
+
+def install() -> None:
+    """Arrange for the repairs, once per process."""
+    watch = watcher()
+    if watch.installed:
+        return
+    watch.installed = True
+    if _enabled(DATACLASS_DEFAULTS) and sys.version_info >= (3, 11):
+        watch.while_importing = python_versions.hashable_dataclasses
+        after_import("fairseq", lambda _: watch.applied.add(DATACLASS_DEFAULTS))
+    for repair in REPAIRS:
+        if _enabled(repair.name):
+            for module in repair.modules:
+                after_import(module, partial(_apply, repair))
+
+
+def after_import(name: str, action: Callable[[ModuleType], object]) -> None:
+    """Run `action` on a fairseq or hydra module once it is imported, or now if it already is."""
+    watcher().after_import(name, action)
+
+
+def repairs_in_force() -> list[str]:
+    return sorted(watcher().applied)

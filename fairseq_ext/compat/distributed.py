@@ -1,0 +1,66 @@
+"""Repairs to fairseq's data-parallel plumbing."""
+
+from __future__ import annotations
+
+from functools import wraps
+from types import ModuleType
+from typing import Any
+
+from .models import fast_path_copies
+
+DDP_MODULE = "fairseq.models.distributed_fairseq_model"
+
+
+def allow_ddp_on_cpu(fairseq_module: ModuleType) -> bool:
+    """fairseq always passes `device_ids`, which torch refuses for a model on the CPU."""
+    wrap = fairseq_module.DistributedDataParallel
+
+    def wrap_on_any_device(module: Any, **options: Any) -> Any:
+        if all(parameter.device.type == "cpu" for parameter in module.parameters()):
+            options.update(device_ids=None, output_device=None)
+        return wrap(module=module, **options)
+
+    vars(fairseq_module)["DistributedDataParallel"] = wrap_on_any_device
+    return True
+
+
+def hide_unused_copies(fairseq_module: ModuleType) -> bool:
+    """torch's DDP waits for gradients that the BetterTransformer copies never get.
+
+    Freezing them would change the optimiser's parameter list, and so break its saved state.
+    """
+    wrap = fairseq_module.DistributedDataParallel
+
+    def wrap_without_copies(module: Any, **options: Any) -> Any:
+        module._ddp_params_and_buffers_to_ignore = [
+            *getattr(module, "_ddp_params_and_buffers_to_ignore", ()),
+            *(
+                f"{path}.{name}"
+                for path, layer in module.named_modules()
+                for name in fast_path_copies(layer)
+            ),
+        ]
+        return wrap(module=module, **options)
+
+    vars(fairseq_module)["DistributedDataParallel"] = wrap_without_copies
+    return True
+
+
+def allow_gather_on_cpu(module: ModuleType) -> bool:
+    """`all_gather_list`, which `fairseq-validate` uses on several ranks, needs a CUDA buffer."""
+    import torch
+
+    gather = module.all_gather_list
+
+    @wraps(gather)
+    def all_gather_list(data: Any, group: Any = None, max_size: int = 16384) -> list[Any]:
+        group = module.get_global_group() if group is None else group
+        if torch.cuda.is_available() and torch.distributed.get_backend(group) != "gloo":
+            return gather(data, group=group, max_size=max_size)
+        gathered = [None] * torch.distributed.get_world_size(group)
+        torch.distributed.all_gather_object(gathered, data, group=group)
+        return gathered
+
+    # fairseq keeps its buffers as attributes of whatever function has this name.
+    vars(module)["all_gather_list"] = all_gather_list
+    return True

@@ -1,0 +1,90 @@
+"""Running code around the import of fairseq's and hydra's modules, and no others."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+WATCHED_PACKAGES = ("fairseq", "hydra")
+
+
+def is_watched(module_name: str) -> bool:
+    return module_name.partition(".")[0] in WATCHED_PACKAGES
+
+
+class Overlay:
+    """A module with a few attributes replaced, to stand in for it inside one other module."""
+
+    def __init__(self, module: ModuleType, **replacements: object) -> None:
+        vars(self).update(replacements, _overlaid=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._overlaid, name)
+
+
+class Watcher:
+    """An import finder that leaves the finding to the others and wraps the loader."""
+
+    is_fairseq_ext_watcher = True
+
+    def __init__(self) -> None:
+        self.installed = False
+        self.applied: set[str] = set()
+        self.while_importing: Callable[[], AbstractContextManager[None]] = nullcontext
+        self._actions: dict[str, list[Callable[[ModuleType], object]]] = {}
+        self._searching: set[str] = set()
+
+    def after_import(self, name: str, action: Callable[[ModuleType], object]) -> None:
+        if name in sys.modules:
+            action(sys.modules[name])
+        else:
+            self._actions.setdefault(name, []).append(action)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if not is_watched(name) or name in self._searching:
+            return None
+        self._searching.add(name)
+        try:
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
+        finally:
+            self._searching.discard(name)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec.loader, self)  # type: ignore[assignment]
+        return spec
+
+    def execute(self, loader: Any, module: Any) -> None:
+        # Resource readers look the loader's class up, so the module must carry the real one.
+        module.__loader__ = module.__spec__.loader = loader
+        with self.while_importing():
+            loader.exec_module(module)
+        for action in self._actions.pop(module.__name__, ()):
+            action(module)
+
+
+class _Loader:
+    def __init__(self, loader: Any, watcher: Watcher) -> None:
+        self._loader = loader
+        self._watcher = watcher
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._watcher.execute(self._loader, module)
+
+
+def watcher() -> Watcher:
+    """The process's one watcher, whichever copy of this package made it."""
+    finders: list[Any] = sys.meta_path
+    for finder in finders:
+        if hasattr(finder, "is_fairseq_ext_watcher"):
+            return finder
+    finders.insert(0, Watcher())
+    return finders[0]

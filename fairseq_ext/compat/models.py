@@ -1,0 +1,47 @@
+"""Repairs to fairseq's layers and data utilities."""
+
+from __future__ import annotations
+
+from functools import wraps
+from types import ModuleType
+from typing import Any
+
+from .imports import Overlay
+
+NUMPY_ALIAS_MODULES = ("fairseq.data.data_utils", "fairseq.modules.dynamic_crf_layer")
+FAST_PATH_COPIES = tuple(
+    f"{layer}_{kind}"
+    for layer in ("in_proj", "out_proj", "fc1", "fc2")
+    for kind in ("weight", "bias")
+)
+
+
+def fast_path_copies(layer: Any) -> list[str]:
+    """The parameters that an encoder layer keeps only for BetterTransformer."""
+    return list(FAST_PATH_COPIES) if hasattr(layer, "load_to_BT") else []
+
+
+def disable_fast_path(module: ModuleType) -> bool:
+    """Keep encoder layers off BetterTransformer, whose private signature has changed."""
+    layer_class = module.TransformerEncoderLayerBase
+    load = vars(layer_class).get("_load_from_state_dict")
+    if load is None:
+        return False
+
+    @wraps(load)
+    def load_without_fast_path(self: Any, *args: Any, **kwargs: Any) -> None:
+        load(self, *args, **kwargs)
+        self.load_to_BT = False
+        # Every load refills the copies. Zeros keep a resumed run equal to an unbroken one.
+        for name in fast_path_copies(self):
+            getattr(self, name).data.zero_()
+
+    layer_class._load_from_state_dict = load_without_fast_path
+    return True
+
+
+def restore_numpy_aliases(module: ModuleType) -> bool:
+    if "float" in vars(module.np):
+        return False
+    vars(module)["np"] = Overlay(module.np, float=float, int=int)
+    return True

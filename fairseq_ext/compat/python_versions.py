@@ -1,0 +1,36 @@
+"""Repairs for changes in Python itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from .imports import is_watched
+
+
+@contextmanager
+def hashable_dataclasses() -> Iterator[None]:
+    """Give `__hash__` to the dataclasses that fairseq and hydra define inside this block.
+
+    Both use dataclass instances as defaults, which Python 3.11 accepts only if they are hashable.
+    The seam is private, but a module that is imported meanwhile would keep a replaced `dataclass`.
+    """
+    import dataclasses
+
+    original = vars(dataclasses)["_process_class"]
+    if original.__module__ == __name__:
+        yield
+        return
+
+    def process_class(*args: Any, **kwargs: Any) -> type:
+        cls = original(*args, **kwargs)
+        if cls.__hash__ is None and is_watched(cls.__module__):
+            cls.__hash__ = object.__hash__
+        return cls
+
+    vars(dataclasses)["_process_class"] = process_class
+    try:
+        yield
+    finally:
+        vars(dataclasses)["_process_class"] = original

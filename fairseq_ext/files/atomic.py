@@ -1,0 +1,64 @@
+"""Outputs that appear whole or not at all."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from . import InputError
+
+
+@contextmanager
+def _workspace(destination: Path) -> Iterator[Path]:
+    # Beside the destination, because a rename is atomic only within one file system.
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        folder = tempfile.mkdtemp(prefix=f".{destination.name[:64]}.", dir=destination.parent)
+    except OSError as error:
+        raise InputError(f"cannot write {destination}: {error}; choose another output") from None
+    try:
+        yield Path(folder)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def atomic_file(destination: Path) -> Iterator[Path]:
+    """Yields a path to write to, which replaces `destination` if the block succeeds."""
+    if destination.exists() and not destination.is_file():
+        raise InputError(f"{destination} is not a regular file; give a file name as the output")
+    destination = destination.resolve()
+    with _workspace(destination) as workspace:
+        draft = workspace / destination.name
+        yield draft
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        if destination.exists():
+            shutil.copymode(destination, draft)
+        draft.replace(destination)
+
+
+@contextmanager
+def atomic_folder(destination: Path, *, replace: bool = False) -> Iterator[Path]:
+    """Yields a folder to fill, which becomes `destination` if the block succeeds."""
+    destination = destination.resolve()
+    if destination.exists() and not destination.is_dir():
+        raise InputError(f"{destination} is a file; give a folder name as the output")
+    if destination.exists() and any(destination.iterdir()) and not replace:
+        raise InputError(f"{destination} is not empty; choose a new folder, or remove this one")
+    with _workspace(destination) as workspace:
+        draft, previous = workspace / "new", workspace / "old"
+        draft.mkdir()
+        yield draft
+        try:
+            if destination.exists():
+                destination.rename(previous)
+            draft.rename(destination)
+        except BaseException:
+            if previous.exists() and not destination.exists():
+                previous.rename(destination)
+            raise

@@ -1,0 +1,93 @@
+"""Argument checks whose errors name the argument and its value."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ._head import Head
+
+
+def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+
+
+def check_range(
+    name: str,
+    value: float,
+    low: float = 0,
+    high: float = math.inf,
+    *,
+    open_low: bool = False,
+    open_high: bool = False,
+) -> None:
+    """Require a finite `value` between `low` and `high`."""
+    above = value > low if open_low else value >= low
+    below = value < high if open_high else value <= high
+    if above and below and math.isfinite(value):
+        return
+    if math.isinf(high):
+        allowed = f"finite and {'greater than' if open_low else 'at least'} {low}"
+    else:
+        allowed = f"in {'(' if open_low else '['}{low}, {high}{')' if open_high else ']'}"
+    raise ValueError(f"{name} must be {allowed}, got {value}")
+
+
+def check_head(head: Head, names: Sequence[str]) -> None:
+    """`names` are what the caller calls the views."""
+    first, weight, bias = head.views[0], head.weight, head.bias
+    for name, view in zip(names, head.views, strict=True):
+        if view.dim() == 0 or not view.is_floating_point():
+            raise ValueError(
+                f"{name} must be a floating-point tensor with at least one dimension, "
+                f"got {view.dtype} of shape {tuple(view.shape)}"
+            )
+        if view.shape != first.shape:
+            raise ValueError(
+                f"{names[0]} has shape {tuple(first.shape)} but {name} has shape "
+                f"{tuple(view.shape)}; they must match"
+            )
+    if weight is not None and (weight.dim() != 2 or weight.shape[1] != first.shape[-1]):
+        raise ValueError(
+            f"weight must have shape [V, {first.shape[-1]}] to match {names[0]} of shape "
+            f"{tuple(first.shape)}, got {tuple(weight.shape)}"
+        )
+    if head.width == 0:
+        raise ValueError(f"{names[0] if weight is None else 'weight'} must have at least one class")
+    if bias is not None and bias.shape != (head.width,):
+        raise ValueError(f"bias must have shape ({head.width},), got {tuple(bias.shape)}")
+    for name, tensor in zip((*names, "weight", "bias"), head.tensors, strict=True):
+        if tensor is None:
+            continue
+        if tensor.device != first.device:
+            raise ValueError(f"{names[0]} is on {first.device} but {name} is on {tensor.device}")
+        if Head((tensor,), weight).logit_dtype() != head.logit_dtype():
+            raise ValueError(
+                f"{names[0]} is {first.dtype} but {name} is {tensor.dtype}; "
+                "cast one of them or use torch.autocast"
+            )
+
+
+def check_target(target: Tensor, view: Tensor, name: str) -> None:
+    if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
+        raise ValueError(f"target must hold integer class indices, got {target.dtype}")
+    if target.shape != view.shape[:-1]:
+        raise ValueError(
+            f"target must have shape {tuple(view.shape[:-1])} to match {name} of shape "
+            f"{tuple(view.shape)}, got {tuple(target.shape)}"
+        )
+    if target.device != view.device:
+        raise ValueError(f"{name} is on {view.device} but target is on {target.device}")
+
+
+def check_classes(classes: Tensor, vocab_size: int, ignore_index: int) -> None:
+    stray = classes[((classes < 0) | (classes >= vocab_size)) & (classes != ignore_index)]
+    if len(stray):
+        raise ValueError(
+            f"target {int(stray[0])} is out of range for a vocabulary of {vocab_size}; "
+            f"targets must be in [0, {vocab_size}) or equal ignore_index ({ignore_index})"
+        )

@@ -1,0 +1,94 @@
+"""A vocabulary split over ranks, and the collectives that join it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ._objective import Stats, accumulation_dtype
+
+
+@dataclass(frozen=True)
+class VocabShard:
+    """This rank holds classes `start` to `stop - 1` of `vocab_size`.
+
+    The shards of `group` (by default all ranks) may differ in size and come in any order. They
+    must not be empty, and together must hold each class once.
+    """
+
+    start: int
+    stop: int
+    vocab_size: int
+    group: dist.ProcessGroup | None = None
+
+
+def world_size(group: dist.ProcessGroup | None) -> int:
+    return dist.get_world_size(group) if dist.is_available() and dist.is_initialized() else 1
+
+
+def all_gather(tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    """Stack every rank's `tensor` along a new first dimension."""
+    size = world_size(group)
+    if size == 1:
+        return tensor[None]
+    gathered = tensor.new_empty((size, *tensor.shape))
+    dist.all_gather(list(gathered), tensor.contiguous(), group=group)
+    return gathered
+
+
+def gather_statistics(stats: Stats, shard: VocabShard) -> Stats:
+    """Every shard's statistics from one collective, in fp64, which holds class indices exactly."""
+    packed = torch.cat([value.flatten().double() for value in stats.values()])
+    parts = all_gather(packed, shard.group).split([value.numel() for value in stats.values()], 1)
+    return {
+        name: part.reshape(len(part), *value.shape)
+        for (name, value), part in zip(stats.items(), parts, strict=True)
+    }
+
+
+def sum_over_shards(tensor: Tensor | None, shard: VocabShard) -> Tensor | None:
+    if tensor is None or world_size(shard.group) == 1:
+        return tensor
+    total = tensor.to(accumulation_dtype(tensor.dtype))
+    dist.all_reduce(total, group=shard.group)
+    return total
+
+
+def check_shards(shard: VocabShard, width: int, target: Tensor, problem: Exception | None) -> None:
+    """Raise on every rank if any rank's input is wrong, so that none waits in a later collective.
+
+    `problem` is what this rank's own checks found.
+    """
+    flat = target.flatten().long()
+    checksum = (flat * torch.arange(1, len(flat) + 1, device=flat.device)).sum()
+    own = flat.new_tensor([shard.start, shard.stop, shard.vocab_size, width, problem is not None])
+    ranks = all_gather(torch.cat([own, flat.new_tensor([len(flat)]), checksum[None]]), shard.group)
+    starts, stops, sizes, widths, failures, lengths, checksums = ranks.T.tolist()
+    ranges = list(zip(starts, stops, strict=True))
+    layout = ", ".join(f"rank {rank}: [{a}, {b})" for rank, (a, b) in enumerate(ranges))
+    if len(set(sizes)) > 1:
+        raise ValueError(f"all shards must give the same vocab_size, got {sizes}")
+    if any(stop <= start for start, stop in ranges):
+        raise ValueError(f"every vocabulary shard needs start < stop ({layout})")
+    covered = 0
+    for start, stop in [*sorted(ranges), (sizes[0], sizes[0])]:
+        if start != covered:
+            fault = "leave a gap" if start > covered else "overlap or run past the vocabulary"
+            raise ValueError(
+                f"vocabulary shards {fault} at class {min(start, covered)} ({layout}); "
+                f"they must hold each of the {sizes[0]} classes once"
+            )
+        covered = stop
+    if any(failures):
+        raise problem or ValueError(f"rank {failures.index(1)} was given bad input; see its error")
+    for rank, (start, stop) in enumerate(ranges):
+        if widths[rank] != stop - start:
+            raise ValueError(
+                f"rank {rank} holds {widths[rank]} classes but its shard is [{start}, {stop}); "
+                "pass that rank's slice of the weight or logits"
+            )
+    if len(set(zip(lengths, checksums, strict=True))) > 1:
+        raise ValueError("target differs between the ranks of a vocabulary group; pass the same")

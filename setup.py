@@ -1,0 +1,19 @@
+"""Puts the start-up hook's .pth file into site-packages; the rest is in pyproject.toml."""
+
+from setuptools import setup
+from setuptools.command.build_py import build_py
+
+HOOK = "fairseq_ext_hook.pth"
+
+
+class BuildWithHook(build_py):
+    def run(self) -> None:
+        super().run()
+        # An editable wheel ignores build_lib; install_lib is its root.
+        editable_root = self.get_finalized_command("install").install_lib
+        root = editable_root if self.editable_mode else self.build_lib
+        self.mkpath(root)
+        self.copy_file(HOOK, root)
+
+
+setup(cmdclass={"build_py": BuildWithHook})
