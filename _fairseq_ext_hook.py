@@ -30,7 +30,13 @@ class _Trigger:
     fired = False
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
-        if self.fired or name not in ("fairseq", "hydra"):
+        if self.fired:
+            return None
+        if name.partition(".")[0] not in ("fairseq", "hydra"):
+            # A finder that came later could load hydra unseen; pytest's does, as a plug-in.
+            finders: list = sys.meta_path
+            if finders[0] is not self and self in finders:
+                finders.insert(0, finders.pop(finders.index(self)))
             return None
         from importlib import util
 

@@ -36,7 +36,7 @@ def _section(name: str) -> re.Pattern[str]:
 
 
 def publish(name: str, text: str) -> None:
-    page, found = _section(name).subn(lambda _: text + "\n", PAGE.read_text(encoding="utf-8"))
+    page, found = _section(name).subn(lambda _: text + "\n", PAGE.read_text(encoding="utf-8"), 1)
     if not found:
         raise SystemExit(f"{PAGE} has no place for {name}; add <!-- {name} --> and <!-- end -->")
     with atomic_file(PAGE) as draft:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -124,10 +125,20 @@ class HeadReader:
                     self._announced = True
                 return result
         net_output = model(**net_input)
-        log_probs = model.get_normalized_probs(net_output, log_probs=True)
+        log_probs = _log_probabilities(model, net_output)
         if self._needs_raw_logits:
             return Head((_raw_logits(net_output, log_probs),)), net_output
         return Head((log_probs,)), net_output
+
+
+def _log_probabilities(model: Any, net_output: Any) -> Tensor:
+    adaptive: Any = getattr(getattr(model, "decoder", None), "adaptive_softmax", None)
+    with ExitStack() as hooks:
+        if hasattr(adaptive, "lsm"):
+            # The adaptive softmax adds to a log-softmax in place, which breaks its backward pass.
+            lsm = adaptive.lsm
+            hooks.enter_context(lsm.register_forward_hook(lambda _, __, output: output.clone()))
+        return model.get_normalized_probs(net_output, log_probs=True)
 
 
 def _raw_logits(net_output: Any, log_probs: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import importlib
 import os
 import re
 import sys
+from pickle import UnpicklingError
 from types import ModuleType
 from typing import Any
 
@@ -34,10 +35,6 @@ _STORED = {
     "fairseq.logging.meters": _METERS,
     "fairseq.meters": _METERS,
 }
-
-
-class CheckpointError(RuntimeError):
-    """A checkpoint is damaged, or unsafe to load."""
 
 
 def _fairseq_globals() -> list[tuple[Any, str]]:
@@ -70,7 +67,7 @@ def _trusted_globals() -> list[tuple[Any, str]]:
         try:
             allowed.append((getattr(importlib.import_module(module), name), path))
         except (ImportError, AttributeError, ValueError) as error:
-            raise CheckpointError(
+            raise UnpicklingError(
                 f"{TRUSTED} names {path!r}, which cannot be imported ({error}); "
                 "give importable names such as package.module.Class, separated by commas"
             ) from None
@@ -110,7 +107,7 @@ def safe_load(file: Any, **options: Any) -> Any:
         raise
     except Exception as error:
         # torch's own message would advise turning the protection off.
-        raise CheckpointError(_explain(getattr(file, "name", file), error)) from None
+        raise UnpicklingError(_explain(getattr(file, "name", file), error)) from None
 
 
 def load_safely(module: ModuleType) -> bool:

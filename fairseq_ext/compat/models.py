@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from functools import wraps
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from .imports import Overlay
 
-NUMPY_ALIAS_MODULES = ("fairseq.data.data_utils", "fairseq.modules.dynamic_crf_layer")
+NUMPY_ALIAS_MODULES = (
+    "fairseq.data.data_utils",
+    "fairseq.data.language_pair_dataset",
+    "fairseq.data.token_block_dataset",
+    "fairseq.modules.dynamic_crf_layer",
+)
 FAST_PATH_COPIES = tuple(
     f"{layer}_{kind}"
     for layer in ("in_proj", "out_proj", "fc1", "fc2")
@@ -43,5 +48,5 @@ def disable_fast_path(module: ModuleType) -> bool:
 def restore_numpy_aliases(module: ModuleType) -> bool:
     if "float" in vars(module.np):
         return False
-    vars(module)["np"] = Overlay(module.np, float=float, int=int)
+    vars(module)["np"] = Overlay(module.np, float=float, int=int, compat=SimpleNamespace(long=int))
     return True

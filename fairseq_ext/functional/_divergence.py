@@ -64,7 +64,7 @@ def linear_two_view_loss(
     backend: str = "auto",
     tile_rows: int | None = None,
 ) -> TwoViewOutput:
-    """Cross-entropy of view a plus `kl_weight` times the views' symmetric KL, with no logits matrix.
+    """Cross-entropy of view a plus `kl_weight` times the symmetric KL, with no logits matrix.
 
     This is the head of R3F (Aghajanyan et al., 2020). Gradients flow to both views.
 

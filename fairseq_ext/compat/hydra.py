@@ -1,0 +1,39 @@
+"""Repairs for fairseq-hydra-train."""
+
+from __future__ import annotations
+
+from functools import wraps
+from types import ModuleType
+from typing import Any
+
+
+def show_real_error(module: ModuleType) -> bool:
+    """Hydra 1.0 prints errors through a keyword that Python 3.10 removed, which hides them."""
+    import inspect
+    import traceback
+
+    if "etype=" not in inspect.getsource(module.run_and_report):
+        return False
+
+    # Hydra's trimmed traceback is an imitation that newer Pythons cannot print.
+    def print_exception(etype: object, value: BaseException, tb: object) -> None:
+        traceback.print_exception(value)
+
+    vars(module)["print_exception"] = print_exception
+    return True
+
+
+def default_base_layers(module: ModuleType) -> bool:
+    """For a model with no dataclass, such as `transformer`, omegaconf 2.0 reads the absent
+    `base_layers` as None, and the trainer fails on that when it first saves or resumes.
+    """
+    add_defaults = module.add_defaults
+
+    @wraps(add_defaults)
+    def add_all_defaults(cfg: Any) -> None:
+        add_defaults(cfg)
+        if getattr(cfg.get("model"), "base_layers", 0) is None:
+            cfg.model.base_layers = 0
+
+    vars(module)["add_defaults"] = add_all_defaults
+    return True

@@ -1,0 +1,40 @@
+import os
+import random
+
+import pytest
+from hypothesis import settings
+
+# Tests and ranks run side by side, on models too small to gain from threads.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    import torch
+
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """Binarised pairs whose target is the source reversed: 40 to train on and 14 to validate."""
+    from tests.support.commands import run
+
+    folder, generator = tmp_path_factory.mktemp("data"), random.Random(0)
+    for split, count in (("train", 40), ("valid", 14), ("test", 4)):
+        sentences = [
+            [f"w{generator.randrange(30)}" for _ in range(generator.randint(2, 8))]
+            for _ in range(count)
+        ]
+        for side, step in (("src", 1), ("tgt", -1)):
+            lines = "".join(" ".join(words[::step]) + "\n" for words in sentences)
+            (folder / f"{split}.{side}").write_text(lines)
+    prefixes = " ".join(f"--{split}pref {folder / split}" for split in ("train", "valid", "test"))
+    run("preprocess", f"-s src -t tgt --joined-dictionary {prefixes} --destdir {folder}/bin")
+    only = f"--trainpref {folder}/train.src --validpref {folder}/valid.src"
+    run("preprocess", f"--only-source {only} --destdir {folder}/bin/lm")
+    return folder / "bin"

@@ -1,0 +1,44 @@
+import pytest
+
+from fairseq_ext.files import InputError
+from fairseq_ext.files.text import MAX_ROW_CHARACTERS, TextFile
+
+TEXT = "größer als 5 €\ncafé “crème”\n"
+
+
+def read(tmp_path, content, encoding=None):
+    (tmp_path / "file").write_bytes(content)
+    return "".join(TextFile(tmp_path / "file", encoding))
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_any_usual_way_of_saving_reads_the_same(tmp_path, encoding, ending):
+    assert read(tmp_path, TEXT.replace("\n", ending).encode(encoding)) == TEXT
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("a\nпривет\n", "cp1251"), ("a\n日本語です\n", "cp932"), ("a\nfür\n", "mac-roman")],
+)
+def test_another_code_page_is_asked_for_not_guessed(tmp_path, text, encoding):
+    with pytest.raises(InputError, match=r"line 2: not UTF-8.*--encoding"):
+        read(tmp_path, text.encode(encoding))
+    assert read(tmp_path, text.encode(encoding), encoding) == text
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("é\n".encode() + "é\n".encode("cp1252"), "line 2: not UTF-8"),
+        (b"PK\x03\x04rest", "spreadsheet workbook"),
+        ("abc".encode("utf-16")[:-1], "cut short"),
+        (b"a\n" + b"x" * (MAX_ROW_CHARACTERS + 1), "line 2: longer than the limit"),
+    ],
+    ids=["mixed", "workbook", "cut", "long"],
+)
+def test_bad_files_are_named(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, content)

@@ -1,0 +1,111 @@
+"""fairseq's real commands, called through their entry points."""
+
+import importlib
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from tests.support.processes import assert_success, launch
+
+ROOT = Path(__file__).parents[2]
+USER_DIR = ROOT / "fairseq_ext"
+
+DECODER = (
+    "--decoder-layers 1 --decoder-embed-dim 16 --decoder-ffn-embed-dim 32 "
+    "--decoder-attention-heads 2 --dropout 0"
+)
+ENCODER = (
+    "--encoder-layers 1 --encoder-embed-dim 16 --encoder-ffn-embed-dim 32 "
+    "--encoder-attention-heads 2"
+)
+TRANSFORMER = f"--arch transformer {ENCODER} {DECODER}"
+# Adam would blow rounding errors up to full-size steps wherever a gradient is exactly zero.
+TRAINING = (
+    "--cpu --optimizer sgd --momentum 0.9 --lr 0.05 --batch-size 8 --num-workers 0 "
+    "--required-batch-size-multiple 1 --log-format json --log-interval 1 --no-epoch-checkpoints "
+    "--distributed-backend gloo"
+)
+
+
+def _entry_point(command, words, kill_at):
+    from fairseq.trainer import Trainer
+
+    trainers, train_step = [], Trainer.train_step
+
+    def observed(trainer, *args, **kwargs):
+        trainers[:] = [trainer]
+        if trainer.get_num_updates() == kill_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return train_step(trainer, *args, **kwargs)
+
+    Trainer.train_step = observed
+    sys.argv = [f"fairseq-{command}", *words]
+    importlib.import_module(f"fairseq_cli.{command.replace('-', '_')}").cli_main()
+    return trainers[0].get_model().state_dict() if trainers else None
+
+
+class Run:
+    def __init__(self, outcomes):
+        self.outcomes = outcomes
+        self.log = outcomes[0].output
+        self.weights = outcomes[0].value
+
+    def records(self, tag="train_inner"):
+        from examples.commands import read_records
+
+        return read_records(self.log, tag)
+
+    def column(self, key, tag="train_inner"):
+        return [record.get(key) for record in self.records(tag)]
+
+
+def run(command, options, *, ranks=1, check=True, kill_at=None, env=None):
+    outcomes = launch(_entry_point, command, shlex.split(options), kill_at, ranks=ranks, env=env)
+    if check:
+        assert_success(outcomes)
+    return Run(outcomes)
+
+
+def train(data, save_dir, options, *, model=TRANSFORMER, user_dir=USER_DIR, **how):
+    plugin = f"--user-dir {user_dir}" if user_dir else ""
+    return run(
+        "train", f"{data} {plugin} --save-dir {save_dir} {TRAINING} {model} {options}", **how
+    )
+
+
+def execute(command, *, env=None, input=None, cwd=None, check=True):
+    """Start a program of this environment afresh, as a user's shell would."""
+    program, *words = shlex.split(command)
+    programs = Path(sys.executable).parent
+    environment = {**os.environ, "PATH": f"{programs}:{os.environ['PATH']}", **(env or {})}
+    result = subprocess.run(
+        [programs / program, *words],
+        env=environment,
+        input=input,
+        cwd=cwd,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=400,
+    )
+    assert not (check and result.returncode), result.stdout[-4000:]
+    return result
+
+
+def assert_same_weights(first, second, tolerance=2e-5):
+    # fairseq leaves the buffer `_float_tensor` uninitialised.
+    first, second = (
+        {name: value for name, value in weights.items() if "_float_tensor" not in name}
+        for weights in (first, second)
+    )
+    torch.testing.assert_close(first, second, atol=tolerance, rtol=0)
+
+
+def assert_ranks_agree(run):
+    for outcome in run.outcomes[1:]:
+        assert_same_weights(outcome.value, run.weights, tolerance=0)

@@ -1,0 +1,69 @@
+"""Real fairseq tasks, models and criterions, built in this process from command-line flags."""
+
+import pickle
+import shlex
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from fairseq import options, tasks
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+
+from tests.support import warm  # noqa: F401
+from tests.support.commands import DECODER, ENCODER, TRANSFORMER, USER_DIR
+
+LSTM = (
+    "--arch lstm --encoder-embed-dim 16 --decoder-embed-dim 16 --decoder-out-embed-dim 16 "
+    "--dropout 0"
+)
+LANGUAGE_MODEL = (
+    f"--task language_modeling --arch transformer_lm {DECODER} --sample-break-mode eos "
+    "--decoder-input-dim 16 --decoder-output-dim 16"
+)
+FUSABLE = {
+    "untied": TRANSFORMER,
+    "tied": f"{TRANSFORMER} --share-all-embeddings",
+    "bart": f"--arch bart_base {ENCODER} {DECODER}",
+    "lstm": LSTM,
+    "tied-lstm": f"{LSTM} --share-decoder-input-output-embed",
+    "language-model": LANGUAGE_MODEL,
+}
+
+
+class Setup(NamedTuple):
+    task: Any
+    model: Any
+    criterion: Any
+    sample: dict
+
+
+@cache
+def _pickled_config(data, flags):
+    folder = data / "lm" if "language_modeling" in flags else data
+    words = shlex.split(f"{folder} --user-dir {USER_DIR} {flags}")
+    import fairseq_ext  # noqa: F401  (the parser lists the criterions that exist when it is made)
+
+    args = options.parse_args_and_arch(options.get_training_parser(), words)
+    return pickle.dumps(convert_namespace_to_omegaconf(args))
+
+
+def build(data, flags, sentences=5):
+    cfg = pickle.loads(_pickled_config(data, flags))
+    task = tasks.setup_task(cfg.task)
+    task.load_dataset("train")
+    dataset = task.dataset("train")
+    torch.manual_seed(1)
+    sample = dataset.collater([dataset[index] for index in range(sentences)])
+    return Setup(task, task.build_model(cfg.model), task.build_criterion(cfg.criterion), sample)
+
+
+def gradients(loss, model):
+    model.zero_grad()
+    loss.backward()
+    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+def assert_same_loss(loss, expected, model, tolerance=1e-4):
+    torch.testing.assert_close(loss, expected, rtol=1e-5, atol=1e-5)
+    ours, theirs = gradients(loss, model), gradients(expected, model)
+    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)

@@ -1,0 +1,88 @@
+"""The formulas written plainly, and the rule for how close we must come."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+on_devices = pytest.mark.parametrize("device", DEVICES)
+
+# How far our error may exceed the plain computation's in the same dtype: (values, gradients).
+ALLOWANCE = {
+    torch.float64: (1e-12, 1e-12),
+    torch.float32: (1e-5, 5e-4),
+    torch.float16: (1e-3, 1e-3),
+    torch.bfloat16: (1e-2, 1e-2),
+}
+
+
+def widened(logits):
+    return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+def token_losses(logits, target, label_smoothing=0.0, smooth_over="all", z_loss=0.0, ignore=-100):
+    logits, classes, live = widened(logits), logits.shape[-1], target != ignore
+    hit = torch.nn.functional.one_hot(target * live, classes).to(logits.dtype)
+    rest = 1 / classes if smooth_over == "all" else (1 - hit) / (classes - 1)
+    wanted = (1 - label_smoothing) * hit + label_smoothing * rest
+    loss = -(wanted * logits.log_softmax(-1)).sum(-1) + z_loss * logits.logsumexp(-1) ** 2
+    return loss * live
+
+
+def kl(logits_p, logits_q):
+    log_p, log_q = widened(logits_p).log_softmax(-1), widened(logits_q).log_softmax(-1)
+    return (log_p.exp() * (log_p - log_q)).sum(-1)
+
+
+def symmetric(a, b):
+    return kl(a, b) + kl(b, a)
+
+
+def reduced(losses, target, reduction):
+    count = (target != -100).sum().clamp(min=1)
+    return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / count}[reduction]
+
+
+def value_and_gradients(function, inputs, dtype=None, scale=1.0):
+    """A per-position result is weighted unevenly, so that each upstream gradient matters."""
+    leaves = [x.detach().to(dtype or x.dtype).requires_grad_() for x in inputs]
+    value = function(*leaves)
+    weights = torch.linspace(0.7, 1.9, value.numel(), dtype=torch.float64, device=value.device)
+    return value.detach(), *torch.autograd.grad((value.flatten() * weights).sum() * scale, leaves)
+
+
+def assert_within_budget(ours, plain, inputs, dtype, scale=1.0):
+    inputs = [x.to(dtype) for x in inputs]
+    exact = value_and_gradients(plain, inputs, torch.float64, scale)
+    naive = value_and_gradients(plain, inputs, dtype, scale)
+    fused = value_and_gradients(ours, inputs, dtype, scale)
+    for index, (want, theirs, got) in enumerate(zip(exact, naive, fused)):
+        assert (got.shape, got.dtype) == (theirs.shape, theirs.dtype)
+        budget = (theirs - want).abs().max() + ALLOWANCE[dtype][index > 0] * want.abs().max()
+        assert (got - want).abs().max() <= budget, f"output {index}"
+
+
+def problem(views=1, shape=(3, 7), dim=8, vocab=37, device="cpu"):
+    """`[*views, weight, bias]` in fp64, and a target with ignored positions."""
+    target = torch.randint(vocab, shape)
+    target[torch.rand(shape) < 0.25] = -100
+    sizes = [*[(*shape, dim)] * views, (vocab, dim), (vocab,)]
+    tensors = [torch.randn(size, dtype=torch.float64) * 0.7 for size in sizes]
+    return [tensor.to(device) for tensor in tensors], target.to(device)
+
+
+class Operations(TorchDispatchMode):
+    """Records the multiply-adds, the largest tensor made, and the reads of a tensor's value."""
+
+    def __init__(self):
+        super().__init__()
+        self.multiply_adds = self.largest = self.host_reads = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
+        if name in ("mm", "addmm", "addmm_"):
+            self.multiply_adds += args[-2].numel() * args[-1].shape[1]
+        self.host_reads += name in ("_local_scalar_dense", "nonzero", "bincount")
+        if isinstance(result, torch.Tensor):
+            self.largest = max(self.largest, result.untyped_storage().nbytes() // result.itemsize)
+        return result
