@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import heads, report, training
+from benchmarks import heads, overhead, report, training
 
 # The benchmark, and the data set that it needs.
 BENCHMARKS: dict[str, tuple[Callable[..., str], str | None]] = {
@@ -14,6 +14,8 @@ BENCHMARKS: dict[str, tuple[Callable[..., str], str | None]] = {
     "r3f": (heads.r3f, None),
     "scaling": (heads.scaling, None),
     "words-per-second": (training.words_per_second, "multi30k"),
+    "statistics": (overhead.running_statistics, "multi30k"),
+    "drop-worst": (training.drop_worst, "multi30k"),
 }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from functools import cache
 from pathlib import Path
 from statistics import median
@@ -13,6 +14,14 @@ from examples.translation.corpus import read_corpus
 
 WORK = Path("runs/bench")
 STOCK, FUSED = "label_smoothed_cross_entropy", "fused_label_smoothed_cross_entropy"
+
+# A model and vocabulary small enough for runs of several epochs on two cores.
+SMALL_VOCABULARY = "--nwordssrc 4000 --nwordstgt 2000"
+SMALL_RUN = (
+    "--share-decoder-input-output-embed --encoder-normalize-before --decoder-normalize-before "
+    "--label-smoothing 0.1 --max-tokens 1024 --lr 5e-3 --lr-scheduler inverse_sqrt "
+    "--warmup-updates 100 --log-interval 100 --validate-interval 100 --cpu"
+)
 
 
 @cache
@@ -36,3 +45,25 @@ def words_per_second(multi30k: Path) -> str:
         for name, wps in speeds.items()
     ]
     return table(["Criterion", "Words per second", "× stock"], rows)
+
+
+def validation_nll(log: str) -> str:
+    return f"{read_records(log, 'valid')[-1]['nll_loss']:.3f}"
+
+
+def drop_worst(multi30k: Path) -> str:
+    corpus, generator = read_corpus(multi30k, "de", "en"), random.Random(0)
+    pairs = corpus["train"]
+    chosen = generator.sample(range(len(pairs)), len(pairs) // 5)
+    targets = [pairs[index][1] for index in chosen]
+    for index, target in zip(chosen, targets[1:] + targets[:1], strict=True):
+        pairs[index] = (pairs[index][0], target)
+    data = pipeline.preprocess(corpus, WORK / "noisy", SMALL_VOCABULARY)
+    common = f"{pipeline.transformer(1, 64, 128)} {SMALL_RUN} --dropout 0 --max-update 1000"
+    rows = []
+    for flags in ("--drop-worst-ratio 0", "--drop-worst-ratio 0.2 --drop-worst-after 500"):
+        log = pipeline.train(data, WORK / "drop-worst", common, "--criterion", FUSED, flags)
+        hypotheses = pipeline.generate(data, WORK / "drop-worst")
+        bleu = pipeline.bleu(hypotheses, [target for _, target in corpus["test"]])
+        rows.append([f"`{flags}`", validation_nll(log), f"{bleu:.1f}"])
+    return table(["Flags", "Validation NLL (bits)", "Test BLEU"], rows)

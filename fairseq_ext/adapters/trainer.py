@@ -32,6 +32,10 @@ class Position:
 class TrainerListener:
     """The criterion's side of the wrappers."""
 
+    _may_skip_parameters = False
+    """Whether a batch may leave some of the model's parameters without a gradient."""
+
+    _epoch = 1
     _position: Position
     _stored_state: dict[str, Any]
     """Plain data that is saved in the checkpoint's `extra_state` and restored on resume."""
@@ -74,6 +78,12 @@ def _around(method_name: str) -> Callable[[Callable[..., Any]], None]:
         setattr(Trainer, method_name, method)
 
     return install
+
+
+@_around("begin_epoch")
+def _begin_epoch(trainer: Any, criterion: TrainerListener, original: Any, epoch: int) -> None:
+    criterion._epoch = epoch
+    original(epoch)
 
 
 @_around("train_step")
@@ -132,6 +142,21 @@ def _load_checkpoint(
     return extra_state
 
 
+_initialise = Trainer.__init__
+
+
+@wraps(_initialise)
+def _initialise_and_allow_unused(trainer: Any, *args: Any, **kwargs: Any) -> None:
+    _initialise(trainer, *args, **kwargs)
+    # Under torch's DDP, ranks that reach different parameters would wait for each other for ever.
+    # Its search for unused ones cannot see into checkpointed layers.
+    if getattr(trainer.get_criterion(), "_may_skip_parameters", False) and not any(
+        hasattr(module, "precheckpoint_forward") for module in trainer.get_model().modules()
+    ):
+        trainer.cfg.distributed_training.find_unused_parameters = True
+
+
+Trainer.__init__ = _initialise_and_allow_unused
 _set_num_updates = BaseFairseqModel.set_num_updates
 
 

@@ -13,7 +13,7 @@ from functools import partial
 from types import ModuleType
 from typing import NamedTuple
 
-from . import checkpoints, distributed, hydra, models, python_versions
+from . import checkpoints, distributed, hydra, models, presets, python_versions
 from .imports import watcher
 
 SWITCH = "FAIRSEQ_EXT_NO_REPAIRS"
@@ -57,6 +57,7 @@ def install() -> None:
     if _enabled(DATACLASS_DEFAULTS) and sys.version_info >= (3, 11):
         watch.while_importing = python_versions.hashable_dataclasses
         after_import("fairseq", lambda _: watch.applied.add(DATACLASS_DEFAULTS))
+    after_import("fairseq", presets.register_user_dir)
     for repair in REPAIRS:
         if _enabled(repair.name):
             for module in repair.modules:

@@ -12,7 +12,8 @@ from ..adapters import trainer as trainer_adapter
 from ..adapters.wrappers import inside_forward, unwrap
 from ..metrics import Mean, Statistic, _reducer
 from ..metrics._ranks import RankAlignment
-from ._flags import check_flags
+from ._flags import check_flags, flag, within
+from ._monitor import Monitor
 
 Sample = Mapping[str, Any]
 Values = dict[str, Any]
@@ -21,6 +22,10 @@ Values = dict[str, Any]
 @dataclass
 class CriterionConfig(FairseqDataclass):
     """The flags that every criterion has. Subclass it to add your own."""
+
+    running_statistics: bool = flag(False, "log windowed statistics, timings and peak memory")
+    running_keys: str = flag("loss,gnorm", "the logged values to keep windowed statistics of")
+    running_window: int = flag(20, "how many updates the window holds", within(1))
 
 
 class Criterion(FairseqCriterion, trainer_adapter.TrainerListener):
@@ -34,11 +39,19 @@ class Criterion(FairseqCriterion, trainer_adapter.TrainerListener):
 
     def __init__(self, cfg: Any, task: Any) -> None:
         super().__init__(task)
-        check_flags(getattr(type(self), "__dataclass", None) or CriterionConfig, cfg)
+        config_class = getattr(type(self), "__dataclass", CriterionConfig)
+        if not issubclass(config_class or object, CriterionConfig):
+            raise TypeError(
+                f"register {type(self).__name__} with dataclass=CriterionConfig, or a subclass of it"
+            )
+        check_flags(config_class, cfg)
         self.cfg = cfg
         self._position = trainer_adapter.Position()
         self._stored_state = {}
         self._alignment = RankAlignment()
+        self._monitor = (
+            Monitor(cfg.running_keys, cfg.running_window) if cfg.running_statistics else None
+        )
 
     def compute(self, model: Any, sample: Sample) -> Values:
         """Return `loss`, summed over the batch, its `sample_size`, and the statistics' values.
@@ -95,6 +108,12 @@ class Criterion(FairseqCriterion, trainer_adapter.TrainerListener):
     @staticmethod
     def logging_outputs_can_be_summed() -> bool:
         return True
+
+    def _run_update(self, trainer: Any, update: Callable[[], Any]) -> Any:
+        if self._monitor is None:
+            return update()
+        state = self._stored_state.setdefault("running_statistics", {"version": 1})
+        return self._monitor.run(trainer, update, state, self._epoch)
 
     def _sync(self, trainer: Any, logging_outputs: list[Any], sync: Callable[..., Any]) -> Any:
         group = trainer.data_parallel_process_group

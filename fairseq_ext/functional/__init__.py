@@ -2,6 +2,7 @@
 
 from ._cross_entropy import cross_entropy, linear_cross_entropy
 from ._divergence import linear_two_view_loss, symmetric_kl
+from ._selection import drop_worst
 from ._shard import VocabShard
 from ._token_loss import LossOutput, TwoViewOutput
 
@@ -10,6 +11,7 @@ __all__ = [
     "TwoViewOutput",
     "VocabShard",
     "cross_entropy",
+    "drop_worst",
     "linear_cross_entropy",
     "linear_two_view_loss",
     "symmetric_kl",

@@ -1,0 +1,119 @@
+"""The weights of model-supplied losses: reading them, checking them, and ramping them up."""
+
+import ast
+import difflib
+import logging
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+logger = logging.getLogger(__name__)
+
+
+def _literal(setting: Any) -> Any:
+    """Accept Python's spelling of a list or dict too, which fairseq's own flags use."""
+    if isinstance(setting, str) and setting.lstrip().startswith(("[", "{")):
+        try:
+            return ast.literal_eval(setting.strip())
+        except (SyntaxError, ValueError):
+            return setting.strip("[]{} ")
+    return setting
+
+
+def read_names(setting: Any) -> list[str]:
+    """From `a,b` on the command line, or a list in Hydra."""
+    setting = _literal(setting) or ()
+    items = setting.split(",") if isinstance(setting, str) else map(str, setting)
+    return [item.strip() for item in items if item.strip()]
+
+
+def _read_pairs(flag: str, setting: Any, example: str) -> dict[str, str]:
+    setting = _literal(setting)
+    if isinstance(setting, Mapping):
+        return {str(name): str(value) for name, value in setting.items()}
+    pairs: dict[str, str] = {}
+    for item in read_names(setting):
+        name, _, value = (part.strip() for part in item.partition("="))
+        if not name or not value:
+            raise ValueError(f"{flag} takes name=value pairs such as {example}, got {item!r}")
+        if name in pairs:
+            raise ValueError(f"{flag} gives {name!r} twice")
+        pairs[name] = value
+    return pairs
+
+
+def _read_weight(name: str, text: str) -> float:
+    try:
+        if math.isfinite(float(text)):
+            return float(text)
+    except ValueError:
+        pass
+    raise ValueError(
+        f"--loss-weights: the weight of {name!r} must be a finite number, got {text!r}"
+    )
+
+
+def _read_ramp(name: str, text: str) -> tuple[int, int]:
+    first, _, last = text.rpartition("..")
+    first = first or "0"
+    if not (first.isdecimal() and last.isdecimal() and int(first) < int(last)):
+        raise ValueError(
+            f"--loss-ramps: {name!r} needs LAST or FIRST..LAST, update counts with FIRST < LAST, "
+            f"got {text!r}"
+        )
+    return int(first), int(last)
+
+
+def _nearest(name: str, candidates: Collection[str]) -> str | None:
+    folded = {candidate.lower(): candidate for candidate in candidates}
+    matches = difflib.get_close_matches(name.lower(), folded, n=1, cutoff=0.5)
+    return folded[matches[0]] if matches else None
+
+
+class LossWeights:
+    def __init__(self, weights: Any, ramps: Any) -> None:
+        pairs = _read_pairs("--loss-weights", weights, "ce=1,kl=0.5")
+        self._weights = {name: _read_weight(name, text) for name, text in pairs.items()}
+        pairs = _read_pairs("--loss-ramps", ramps, "kl=1000")
+        self._ramps = {name: _read_ramp(name, text) for name, text in pairs.items()}
+        self._names_checked = False
+        if self._weights and not any(self._weights.values()):
+            raise ValueError(
+                f"every weight in --loss-weights is 0 ({', '.join(self._weights)}), so nothing "
+                "would be trained; give at least one loss another weight"
+            )
+        for name in self._ramps:
+            if self._weights and name not in self._weights:
+                raise ValueError(
+                    f"--loss-ramps names {name!r}, which has no weight "
+                    f"(given: {', '.join(self._weights)})"
+                )
+
+    def check_names(self, terms: Mapping[str, Any]) -> None:
+        unmatched = [name for name in {**self._weights, **self._ramps} if name not in terms]
+        for name, term in terms.items():
+            if self._weights and term is not None and name not in self._weights:
+                typo = _nearest(name, unmatched)
+                raise ValueError(
+                    f"model returned loss {name!r}, which has no weight; add it to --loss-weights "
+                    f"(given: {', '.join(self._weights)})"
+                    + (f". Is {typo!r} a typo for it?" if typo else "")
+                )
+        # Only a warning, because some terms come in some batches alone.
+        for name in () if self._names_checked else unmatched:
+            meant = _nearest(name, terms)
+            logger.warning(
+                f"the loss {name!r} has a weight or ramp, but the model's first batch returned "
+                f"only {', '.join(terms) or 'no losses'}"
+                + (f". Is it a typo for {meant!r}?" if meant else "")
+            )
+        self._names_checked = True
+
+    def full(self, name: str) -> float:
+        return self._weights.get(name, 1.0)
+
+    def ramped(self, name: str, update: int) -> float:
+        if name not in self._ramps:
+            return self.full(name)
+        first, last = self._ramps[name]
+        return self.full(name) * min(1, max(0, (update - first) / (last - first)))

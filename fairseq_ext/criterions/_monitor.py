@@ -1,0 +1,79 @@
+"""--running-statistics: watches each update and logs through fairseq's meters."""
+
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from fairseq.logging import metrics
+
+from ..adapters import progress
+from ..adapters.trainer import data_parallel_group
+from ..metrics._running import RunningValues
+
+logger = logging.getLogger(__name__)
+
+_TIMES = ("update_time", "data_wait")
+
+
+def _slowest_rank(values: list[float], device: torch.device) -> list[float]:
+    group = data_parallel_group()
+    if group is None:
+        return values
+    worst = torch.tensor(values, dtype=torch.float64, device=device)
+    dist.all_reduce(worst, dist.ReduceOp.MAX, group)
+    return worst.tolist()
+
+
+class Monitor:
+    def __init__(self, keys: str, window: int) -> None:
+        self._keys = [key.strip() for key in keys.split(",") if key.strip()]
+        self._window = window
+        self._loader = progress.watch_loader()
+        self._keys_checked = False
+
+    def run(
+        self, trainer: Any, update: Callable[[], Any], state: dict[str, Any], epoch: int
+    ) -> Any:
+        """`state` is what a resumed run needs."""
+        # These meters see this update alone, after the ranks' values have been reduced.
+        with metrics.aggregate() as meters:
+            result = update()
+        if result is None:  # skipped, after an overflow
+            return result
+        running = RunningValues(state.setdefault("values", {}), self._window)
+        report = self._values(meters, running)
+
+        own = [
+            meters["train_wall"].sum,
+            self._loader.waited,
+            progress.peak_gigabytes(trainer, meters),
+        ]
+        *times, memory = _slowest_rank(own, trainer.device)
+        for name, seconds in zip(_TIMES, times, strict=True):
+            running.add(name, seconds)
+            report[name] = running.summary(name)["mean"]
+        left = progress.seconds_left(trainer, epoch, sum(report[name] for name in _TIMES))
+        if math.isfinite(left):
+            report["eta"] = round(left)
+        report["peak_mem_gb"] = state["peak_mem_gb"] = max(memory, state.get("peak_mem_gb", 0))
+        for name, value in report.items():
+            # With weight 0, a meter shows its latest value.
+            metrics.log_scalar(name, value, weight=0, priority=900, round=4)
+        return result
+
+    def _values(self, meters: Any, running: RunningValues) -> dict[str, float]:
+        report = {}
+        for key in self._keys:
+            if key in meters:
+                meter = meters[key]
+                value = meter.avg if hasattr(meter, "avg") else meters.get_smoothed_value(key)
+                running.add(key, math.nan if value is None else float(value))
+            elif not self._keys_checked:
+                logged = ", ".join(name for name in meters if not name.startswith("_"))
+                logger.warning(f"--running-keys names {key!r}, but this update logged: {logged}")
+            report.update({f"{key}_{kind}": x for kind, x in running.summary(key).items()})
+        self._keys_checked = True
+        return report

@@ -1,0 +1,74 @@
+"""A --user-dir with a model whose losses follow a script, and a criterion with every statistic."""
+
+import torch
+from fairseq.criterions import register_criterion
+from fairseq.models import BaseFairseqModel, register_model, register_model_architecture
+
+from fairseq_ext import metrics
+from fairseq_ext.criterions import Criterion, CriterionConfig
+
+
+@register_model("scripted")
+class Scripted(BaseFairseqModel):
+    @staticmethod
+    def add_args(parser):
+        parser.add_argument("--script", default="steady")
+
+    @classmethod
+    def build_model(cls, args, task):
+        model = cls()
+        model.script = args.script
+        model.embed = torch.nn.Embedding(len(task.source_dictionary), 4)
+        model.rare = torch.nn.Linear(4, 1)
+        return model
+
+    def forward(self, src_tokens, src_lengths, prev_output_tokens):
+        x, length = self.embed(src_tokens), src_tokens.shape[1]
+        losses = {"main": x.square().sum(), "rare": self.rare(x).square().sum()}
+        out = {"losses": losses, "sample_size": len(x), "length": length, "pair": x[0, -1, :2]}
+        out["logs"] = {"rows": len(x)}
+        if self.script == "sometimes":
+            losses["rare"] = self.rare(x).square() if length % 2 else None
+            losses["main"] = losses["main"] if length > 4 else None
+            out["odd" if length % 2 else "even"] = torch.tensor(3.0) if length % 2 else 8
+        elif self.script == "nan":
+            losses["rare"] = losses["rare"] * torch.nan
+        return out
+
+
+register_model_architecture("scripted", "scripted")(lambda args: None)
+
+STATISTICS = (
+    metrics.Mean("loss"),
+    metrics.Sum("words"),
+    metrics.Mean("long_length", per="long_rows"),
+    metrics.Ratio("even_share", "even", "words", scale=100),
+    metrics.Maximum("peak"),
+    metrics.ConfusionMatrix("classes"),
+    metrics.Correlation("pearson"),
+)
+
+
+def row_values(tokens):
+    """Values that depend on each row alone, so that batching must not change their reduction."""
+    live = tokens != 1
+    lengths, sums = live.sum(1), (tokens * live).sum(1)
+    values = {
+        "words": live,
+        "even": live & (tokens % 2 == 0),
+        "peak": -sums,
+        "classes": (torch.nn.functional.one_hot(sums % 3, 3), lengths % 3, 1),
+        "pearson": (lengths, sums),
+    }
+    if (long := lengths > 6).any():
+        values.update(long_length=lengths[long], long_rows=int(long.sum()))
+    return values
+
+
+@register_criterion("every_statistic", dataclass=CriterionConfig)
+class EveryStatistic(Criterion):
+    statistics = STATISTICS
+
+    def compute(self, model, sample):
+        loss = sum(model(**sample["net_input"])["losses"].values())
+        return {"loss": loss, "sample_size": 1, **row_values(sample["net_input"]["src_tokens"])}
