@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import heads, overhead, report, training
+from benchmarks import classification, heads, overhead, report, roberta, training
 
 # The benchmark, and the data set that it needs.
 BENCHMARKS: dict[str, tuple[Callable[..., str], str | None]] = {
@@ -16,6 +16,10 @@ BENCHMARKS: dict[str, tuple[Callable[..., str], str | None]] = {
     "words-per-second": (training.words_per_second, "multi30k"),
     "statistics": (overhead.running_statistics, "multi30k"),
     "drop-worst": (training.drop_worst, "multi30k"),
+    "banking77": (classification.from_scratch, "banking77"),
+    "predict": (classification.predict, "banking77"),
+    "import-hf": (roberta.agreement, "banking77"),
+    "roberta": (roberta.fine_tuning, "banking77"),
 }
 
 

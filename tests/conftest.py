@@ -38,3 +38,16 @@ def data(tmp_path_factory):
     only = f"--trainpref {folder}/train.src --validpref {folder}/valid.src"
     run("preprocess", f"--only-source {only} --destdir {folder}/bin/lm")
     return folder / "bin"
+
+
+@pytest.fixture(scope="session")
+def tables(tmp_path_factory):
+    """train.csv, valid.csv and test.csv, and the folder `data` prepared from the first two."""
+    from fairseq_ext.classification.prepare import prepare
+    from tests.support.tables import labelled_rows, write_csv
+
+    folder = tmp_path_factory.mktemp("tables")
+    for split, count in (("train", 100), ("valid", 37), ("test", 9)):
+        write_csv(folder / f"{split}.csv", labelled_rows(count, seed=count))
+    prepare({split: folder / f"{split}.csv" for split in ("train", "valid")}, folder / "data")
+    return folder

@@ -3,14 +3,33 @@
 from __future__ import annotations
 
 import argparse
+import logging
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..files import InputError
+from . import classification
+
+
+def _print_user_dir(_: argparse.Namespace) -> None:
+    print(Path(__file__).parent.parent)
+
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="fairseq-ext")
-    commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("user-dir", help="print the path to pass as --user-dir")
-    parser.parse_args(argv)
-    print(Path(__file__).parent.parent)
-    return 0
+    parser = argparse.ArgumentParser(
+        prog="fairseq-ext", description="Tools that go with fairseq-ext's criterions."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    user_dir = commands.add_parser("user-dir", help="print the path to pass as --user-dir")
+    user_dir.set_defaults(run=_print_user_dir)
+    classification.add_commands(commands)
+    args = parser.parse_args(argv)
+    logging.basicConfig(format="%(levelname)s: %(message)s", level=logging.WARNING)
+    try:
+        return args.run(args) or 0
+    except (InputError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

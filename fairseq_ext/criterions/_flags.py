@@ -1,7 +1,9 @@
-"""Declaring a config field together with the values that it may take."""
+"""Declaring config fields with the values that they may take, and reading compound ones."""
 
+import ast
 import dataclasses
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -26,3 +28,49 @@ def check_flags(config_class: type, cfg: Any) -> None:
     for field in dataclasses.fields(config_class):
         if check := field.metadata.get("check"):
             check("--" + field.name.replace("_", "-"), getattr(cfg, field.name))
+
+
+def _literal(setting: Any) -> Any:
+    """Accept Python's spelling of a list or dict too, which fairseq's own flags use."""
+    if isinstance(setting, str) and setting.lstrip().startswith(("[", "{")):
+        try:
+            return ast.literal_eval(setting.strip())
+        except (SyntaxError, ValueError):
+            return setting.strip("[]{} ")
+    return setting
+
+
+def read_names(setting: Any) -> list[str]:
+    """From `a,b` on the command line, or a list in Hydra."""
+    setting = _literal(setting) or ()
+    items = setting.split(",") if isinstance(setting, str) else map(str, setting)
+    return [item.strip() for item in items if item.strip()]
+
+
+def read_pairs(flag: str, setting: Any, example: str) -> dict[str, str]:
+    setting = _literal(setting)
+    if isinstance(setting, Mapping):
+        return {str(name): str(value) for name, value in setting.items()}
+    pairs: dict[str, str] = {}
+    for item in read_names(setting):
+        name, _, value = (part.strip() for part in item.partition("="))
+        if not name or not value:
+            raise ValueError(f"{flag} takes name=value pairs such as {example}, got {item!r}")
+        if name in pairs:
+            raise ValueError(f"{flag} gives {name!r} twice")
+        pairs[name] = value
+    return pairs
+
+
+def read_numbers(flag: str, setting: Any, example: str) -> dict[str, float]:
+    numbers = {}
+    for name, text in read_pairs(flag, setting, example).items():
+        try:
+            numbers[name] = float(text)
+        except ValueError:
+            numbers[name] = math.nan
+        if not math.isfinite(numbers[name]):
+            raise ValueError(
+                f"{flag}: the weight of {name!r} must be a finite number, got {text!r}"
+            )
+    return numbers

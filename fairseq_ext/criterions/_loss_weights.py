@@ -1,56 +1,13 @@
 """The weights of model-supplied losses: reading them, checking them, and ramping them up."""
 
-import ast
 import difflib
 import logging
-import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from ._flags import read_numbers, read_pairs
+
 logger = logging.getLogger(__name__)
-
-
-def _literal(setting: Any) -> Any:
-    """Accept Python's spelling of a list or dict too, which fairseq's own flags use."""
-    if isinstance(setting, str) and setting.lstrip().startswith(("[", "{")):
-        try:
-            return ast.literal_eval(setting.strip())
-        except (SyntaxError, ValueError):
-            return setting.strip("[]{} ")
-    return setting
-
-
-def read_names(setting: Any) -> list[str]:
-    """From `a,b` on the command line, or a list in Hydra."""
-    setting = _literal(setting) or ()
-    items = setting.split(",") if isinstance(setting, str) else map(str, setting)
-    return [item.strip() for item in items if item.strip()]
-
-
-def _read_pairs(flag: str, setting: Any, example: str) -> dict[str, str]:
-    setting = _literal(setting)
-    if isinstance(setting, Mapping):
-        return {str(name): str(value) for name, value in setting.items()}
-    pairs: dict[str, str] = {}
-    for item in read_names(setting):
-        name, _, value = (part.strip() for part in item.partition("="))
-        if not name or not value:
-            raise ValueError(f"{flag} takes name=value pairs such as {example}, got {item!r}")
-        if name in pairs:
-            raise ValueError(f"{flag} gives {name!r} twice")
-        pairs[name] = value
-    return pairs
-
-
-def _read_weight(name: str, text: str) -> float:
-    try:
-        if math.isfinite(float(text)):
-            return float(text)
-    except ValueError:
-        pass
-    raise ValueError(
-        f"--loss-weights: the weight of {name!r} must be a finite number, got {text!r}"
-    )
 
 
 def _read_ramp(name: str, text: str) -> tuple[int, int]:
@@ -72,9 +29,8 @@ def _nearest(name: str, candidates: Collection[str]) -> str | None:
 
 class LossWeights:
     def __init__(self, weights: Any, ramps: Any) -> None:
-        pairs = _read_pairs("--loss-weights", weights, "ce=1,kl=0.5")
-        self._weights = {name: _read_weight(name, text) for name, text in pairs.items()}
-        pairs = _read_pairs("--loss-ramps", ramps, "kl=1000")
+        self._weights = read_numbers("--loss-weights", weights, "ce=1,kl=0.5")
+        pairs = read_pairs("--loss-ramps", ramps, "kl=1000")
         self._ramps = {name: _read_ramp(name, text) for name, text in pairs.items()}
         self._names_checked = False
         if self._weights and not any(self._weights.values()):

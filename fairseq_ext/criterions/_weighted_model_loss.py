@@ -12,8 +12,8 @@ from torch import Tensor
 from ..metrics import Mean
 from ..metrics._model_values import ModelValues
 from ._base import Criterion, CriterionConfig, Sample, Values
-from ._flags import flag
-from ._loss_weights import LossWeights, read_names
+from ._flags import flag, read_names
+from ._loss_weights import LossWeights
 
 logger = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ def input_embedding(model):
     return (model.encoder if hasattr(model, "encoder") else model.decoder).embed_tokens
 
 
-def observed(criterion, model, sample):
+def observed(criterion, model, sample, embedding=None):
     """The criterion's result, and what each embedding look-up gained from it."""
-    embedding, lookups = input_embedding(model), []
+    embedding, lookups = embedding or input_embedding(model), []
     forward = embedding.forward
 
     def watch_last(*_):

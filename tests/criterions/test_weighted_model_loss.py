@@ -2,7 +2,8 @@ import pytest
 import torch
 import yaml
 
-from fairseq_ext.criterions._loss_weights import LossWeights, read_names
+from fairseq_ext.criterions._flags import read_names
+from fairseq_ext.criterions._loss_weights import LossWeights
 from tests.support.commands import ROOT, assert_ranks_agree, assert_same_weights, run, train
 
 SCRIPTED = ROOT / "tests/support/scripted"

@@ -95,7 +95,17 @@ def test_a_missing_weight_is_named():
 
 
 def test_ranks_agree_with_one_process_and_any_statistic_can_pick_the_best(data, tmp_path):
-    keys = ["words", "long_length", "even_share", "peak", "accuracy", "f1", "f1_macro", "mcc", "pearson"]
+    keys = [
+        "words",
+        "long_length",
+        "even_share",
+        "peak",
+        "accuracy",
+        "f1",
+        "f1_macro",
+        "mcc",
+        "pearson",
+    ]
 
     def scores(flags, best, ranks=1):
         run = train(

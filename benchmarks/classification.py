@@ -1,0 +1,100 @@
+"""Banking77 from scratch, and the speed and memory of `predict`."""
+
+from __future__ import annotations
+
+import shutil
+import time
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+
+import torch
+
+from benchmarks.harness import Step, compare
+from benchmarks.report import table
+from benchmarks.training import WORK
+from examples.classification.run import hold_out, prepare_and_train, write_table
+from examples.commands import USER_DIR, read_records, run
+from fairseq_ext.files.columns import Columns
+from fairseq_ext.files.table import Row, Table
+
+SCRATCH = WORK / "banking77"
+BEST = SCRATCH / "data-checkpoints" / "checkpoint_best.pt"
+
+
+def rows_of(banking77: Path, split: str) -> list[Row]:
+    return list(Table(banking77 / f"{split}.csv", Columns()))
+
+
+def from_scratch(banking77: Path) -> str:
+    from fairseq_ext.classification.predict import predict
+
+    shutil.rmtree(SCRATCH, ignore_errors=True)
+    started = time.monotonic()
+    train, valid = hold_out(rows_of(banking77, "train"))
+    prepare_and_train({"train": train, "valid": valid, "test": rows_of(banking77, "test")}, SCRATCH)
+    seconds = time.monotonic() - started
+    predicted = predict(BEST, banking77 / "test.csv", SCRATCH / "out.tsv", progress=False).metrics
+    log = run(
+        "fairseq-validate",
+        *(SCRATCH / "data", "--path", BEST, "--user-dir", USER_DIR),
+        "--task sentence_prediction --valid-subset test --batch-size 64 --log-format json",
+        log=SCRATCH / "validate.log",
+    )
+    keys = ("accuracy", "f1_macro", "mcc")
+    rows = [
+        [f"`{name}`", *(f"{scores[key]:.4f}" for key in keys)]
+        for name, scores in (
+            ("fairseq-ext predict", predicted),
+            ("fairseq-validate", read_records(log, "test")[-1]),
+        )
+    ]
+    return (
+        table(["Test set, by", *keys], rows) + f"\n\nPreparing and training took {seconds:.0f} s."
+    )
+
+
+def _streaming(path: Path) -> Step:
+    from fairseq_ext.classification.predict import predict
+
+    return partial(predict, BEST, path, path.with_suffix(".tsv"), progress=False, cpu=True)
+
+
+def _hub_row_by_row(path: Path) -> Step:
+    from fairseq.models.roberta import RobertaModel
+
+    from fairseq_ext.classification.classifier import Classifier
+
+    hub = RobertaModel.from_pretrained(
+        str(BEST.parent), BEST.name, str((SCRATCH / "data").resolve())
+    ).eval()
+    classifier = Classifier(BEST, None, None, torch.device("cpu"))
+    sequences = classifier.encode([row.texts for row in Table(path, Columns())])
+
+    @torch.inference_mode()
+    def step() -> None:
+        for sequence in sequences:
+            hub.predict("sentence_classification_head", torch.tensor(sequence)).argmax()
+
+    return step
+
+
+def predict(banking77: Path) -> str:
+    if not BEST.exists():
+        from_scratch(banking77)
+    small, large = (
+        write_table(
+            SCRATCH / f"{count}.csv", list(islice(cycle(rows_of(banking77, "test")), count))
+        )
+        for count in (10_000, 100_000)
+    )
+    contenders = {
+        "hub interface, 10,000 rows": partial(_hub_row_by_row, small),
+        "`predict`, 10,000 rows": partial(_streaming, small),
+        "`predict`, 100,000 rows": partial(_streaming, large),
+    }
+    rows = [
+        [name, f"{seconds:.1f}", "" if "hub" in name else f"{megabytes:.0f}"]
+        for name, (seconds, megabytes) in compare(contenders, rounds=1).items()
+    ]
+    return table(["Contender", "Seconds", "Extra MB"], rows)

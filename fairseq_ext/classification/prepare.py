@@ -1,0 +1,182 @@
+"""Labelled tables become a data folder for fairseq's `sentence_prediction` task."""
+
+from __future__ import annotations
+
+import math
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import torch
+from fairseq.data import Dictionary, indexed_dataset
+
+from ..files import InputError
+from ..files.atomic import atomic_folder
+from ..files.columns import Columns
+from ..files.manifest import read_manifest, write_manifest
+from ..files.table import Row, Table
+from .tokenisers import HUGGING_FACE_FILE, dictionary_tokeniser, hugging_face_tokeniser, words
+from .training_command import training_command
+
+MAX_CLASSES = 100_000
+MAX_WORDS = 30_000
+
+
+def _batches(rows: Iterable[Row], size: int) -> Iterator[list[Row]]:
+    iterator = iter(rows)
+    while batch := list(islice(iterator, size)):
+        yield batch
+
+
+def number_in(table: Table, row: Row) -> float:
+    try:
+        if math.isfinite(value := float(row.label or "")):
+            return value
+    except ValueError:
+        pass
+    raise InputError(
+        f"{table.path}, line {row.line}: a regression label must be a finite number with a "
+        f"decimal point, got {row.label!r}"
+    )
+
+
+def _count_labels(table: Table, regression: bool, known: Counter[str] | None) -> Counter[str]:
+    """Also checks every row. `known` are the training labels, when this is another split."""
+    counts: Counter[str] = Counter()
+    for row in table:
+        where = f"{table.path}, line {row.line}"
+        if row.label is None:
+            raise InputError(f"{where}: the label is empty; give the row a label, or remove it")
+        if regression:
+            number_in(table, row)
+        elif known is not None and row.label not in known:
+            raise InputError(
+                f"{where}: the label {row.label!r} does not occur in the training data; "
+                "correct it, or add training rows that have it"
+            )
+        counts["" if regression else row.label] += 1
+        if len(counts) > MAX_CLASSES:
+            raise InputError(
+                f"{where}: more than {MAX_CLASSES:,} labels; check --label-column, "
+                "or use --regression for numbers"
+            )
+    if not counts:
+        raise InputError(f"{table.path} has no rows")
+    if known is None and not regression and len(counts) < 2:
+        raise InputError(
+            f"{table.path} has only the label {next(iter(counts))!r}; at least two are needed"
+        )
+    return counts
+
+
+def _write_dictionary(path: Path, counts: Iterable[tuple[str, int]]) -> None:
+    path.write_text("".join(f"{word} {count}\n" for word, count in counts), encoding="utf-8")
+
+
+def _write_vocabulary(train: Table, rows: int, path: Path) -> None:
+    counts = Counter(word for row in train for text in row.texts for word in words(text))
+    # Given enough text, words seen once teach the model more as examples of <unk>.
+    fewest = 2 if rows >= 1000 else 1
+    _write_dictionary(
+        path, (entry for entry in counts.most_common(MAX_WORDS) if entry[1] >= fewest)
+    )
+
+
+def _binarise(prefix: Path, sequences: Iterable[list[int]], dictionary: Any) -> None:
+    builder = indexed_dataset.make_builder(f"{prefix}.bin", "mmap", vocab_size=len(dictionary))
+    for ids in sequences:
+        builder.add_item(torch.tensor([*ids, dictionary.eos()]))
+    builder.finalize(f"{prefix}.idx")
+
+
+def _write_inputs(
+    folder: Path, tables: Mapping[str, Table], pretrained: Path | None, rows: int
+) -> None:
+    sides = [folder / f"input{side}" for side in range(len(tables["train"].text_names))]
+    for side in sides:
+        side.mkdir()
+    dictionary_path = sides[0] / "dict.txt"
+    if pretrained is None:
+        _write_vocabulary(tables["train"], rows, dictionary_path)
+        dictionary = Dictionary.load(str(dictionary_path))
+        tokenise = dictionary_tokeniser(dictionary, words)
+    else:
+        shutil.copyfile(pretrained / "dict.txt", dictionary_path)
+        shutil.copyfile(pretrained / HUGGING_FACE_FILE, folder / HUGGING_FACE_FILE)
+        dictionary = Dictionary.load(str(dictionary_path))
+        tokenise = hugging_face_tokeniser(folder, len(dictionary))
+    for index, side in enumerate(sides):
+        for split, table in tables.items():
+            texts = ([row.texts[index] for row in batch] for batch in _batches(table, 1024))
+            _binarise(side / split, (ids for batch in texts for ids in tokenise(batch)), dictionary)
+
+
+def _write_labels(folder: Path, tables: Mapping[str, Table], counts: Counter[str] | None) -> None:
+    """`counts` is None for regression."""
+    folder.mkdir()
+    if counts is None:
+        for split, table in tables.items():
+            with (folder / f"{split}.label").open("w") as file:
+                file.writelines(f"{number_in(table, row)!r}\n" for row in table)
+        return
+    # fairseq's dictionaries cannot hold spaces, or names such as <unk>.
+    _write_dictionary(folder / "dict.txt", ((quote(name), n) for name, n in counts.most_common()))
+    dictionary = Dictionary.load(str(folder / "dict.txt"))
+    for split, table in tables.items():
+        _binarise(
+            folder / split,
+            ([dictionary.index(quote(row.label or ""))] for row in table),
+            dictionary,
+        )
+
+
+def prepare(
+    splits: Mapping[str, Path],
+    output: Path,
+    *,
+    pretrained: Path | None = None,
+    text_columns: Sequence[str] = (),
+    label_column: str | None = None,
+    regression: bool = False,
+    encoding: str | None = None,
+    input_format: str | None = None,
+) -> tuple[dict[str, Any], str]:
+    """`splits` starts with "train". Returns the manifest, and the command to run next."""
+    base = (
+        None
+        if pretrained is None
+        else (pretrained.resolve(), read_manifest(pretrained, "pretrained"))
+    )
+    if base is not None and not base[1]:
+        raise InputError(
+            f"--pretrained needs a folder made by `fairseq-ext import-hf`, got {pretrained}"
+        )
+    columns = Columns.of(text_columns, label_column, required=True)
+    tables = {split: Table(path, columns, encoding, input_format) for split, path in splits.items()}
+    train = tables["train"]
+    counts = {"train": _count_labels(train, regression, None)}
+    for split, table in tables.items():
+        if split != "train":
+            counts[split] = _count_labels(table, regression, counts["train"])
+            if len(table.text_names) != len(train.text_names):
+                raise InputError(
+                    f"{train.path} has the texts {', '.join(train.text_names)} but {table.path} "
+                    f"has {', '.join(table.text_names)}; give both the same columns"
+                )
+    manifest: dict[str, Any] = {
+        "tokeniser": "words" if pretrained is None else "hugging-face",
+        "text_columns": list(train.text_names),
+        "label_column": train.label_name,
+        "labels": None if regression else [name for name, _ in counts["train"].most_common()],
+        "rows": {split: labels.total() for split, labels in counts.items()},
+    }
+    # Never in place of an earlier folder: checkpoints need the numbering that they were trained on.
+    with atomic_folder(output) as folder:
+        _write_inputs(folder, tables, pretrained, manifest["rows"]["train"])
+        _write_labels(folder / "label", tables, None if regression else counts["train"])
+        write_manifest(folder, "data", **manifest)
+    return manifest, training_command(output.resolve(), manifest, base)

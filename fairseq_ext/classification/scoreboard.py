@@ -1,0 +1,66 @@
+"""The task metrics of a stream of predictions, with the criterion's formulas."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..files.table import Row, Table
+from ..metrics._classification import SCORES, binary_f1, confusion_counts
+from ..metrics._correlation import moments, pearson
+from .classifier import Classifier
+from .prepare import number_in
+
+logger = logging.getLogger(__name__)
+
+
+class Scoreboard:
+    """Rows without a label are left out."""
+
+    def __init__(self, classifier: Classifier, table: Table) -> None:
+        self._classifier, self._table = classifier, table
+        self._classes = {name: index for index, name in enumerate(classifier.labels or ())}
+        self._sums: Tensor | None = None
+        self._squared_error = 0.0
+        self._warned = False
+
+    def add(self, rows: Sequence[Row], logits: Tensor) -> None:
+        labelled = [index for index, row in enumerate(rows) if row.label is not None]
+        if not labelled or (not self._classes and self._classifier.outputs > 1):
+            return
+        rows, logits = [rows[index] for index in labelled], logits[labelled]
+        if self._classes:
+            target = torch.tensor([self._class_of(row) for row in rows])
+            sums = confusion_counts(logits.argmax(-1), target, len(self._classes) + 1)
+        else:
+            target = torch.tensor(
+                [[number_in(self._table, row)] for row in rows], dtype=torch.float64
+            )
+            sums = moments(logits, target)
+            self._squared_error += float((logits - target).square().sum())
+        self._sums = sums if self._sums is None else self._sums + sums
+
+    def _class_of(self, row: Row) -> int:
+        if row.label not in self._classes and not self._warned:
+            self._warned = True
+            logger.warning(
+                f"{self._table.path}, line {row.line}: the model does not know the label "
+                f"{row.label!r}; rows with unknown labels count as one more class, always missed"
+            )
+        return self._classes.get(row.label or "", len(self._classes))
+
+    def metrics(self) -> dict[str, float]:
+        if self._sums is None:
+            return {}
+        if not self._classes:
+            return {
+                "pearson": pearson(self._sums),
+                "mse": self._squared_error / float(self._sums[0]),
+            }
+        scores = {name: score(self._sums) for name, score in SCORES.items()}
+        if self._classifier.positive is not None:
+            scores["f1"] = binary_f1(self._sums[:, self._classifier.positive])
+        return scores

@@ -1,0 +1,137 @@
+"""The subcommands `import-hf`, `prepare` and `predict`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..files import InputError
+from ..files.table import FORMATS
+
+
+def _add_table_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reading the input (CSV, TSV, JSON Lines or plain text)")
+    group.add_argument("--text-column", metavar="C", help="default: text, text_a or sentence")
+    group.add_argument("--pair-column", metavar="C", help="the second text, for sentence pairs")
+    group.add_argument("--label-column", metavar="C", help="default: label, category or the like")
+    group.add_argument("--input-format", choices=FORMATS, help="default: from the name and content")
+    group.add_argument("--encoding", help="default: UTF-8, UTF-16 or Windows-1252, as detected")
+
+
+def _table_options(args: argparse.Namespace) -> dict[str, Any]:
+    if args.pair_column and not args.text_column:
+        raise InputError("--pair-column needs --text-column too")
+    return {
+        "text_columns": [name for name in (args.text_column, args.pair_column) if name],
+        "label_column": args.label_column,
+        "input_format": args.input_format,
+        "encoding": args.encoding,
+    }
+
+
+def _clean_up_when_terminated() -> None:
+    # torchrun and job schedulers stop a process with SIGTERM, which would skip `finally` blocks.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+
+def _import_hf(args: argparse.Namespace) -> None:
+    from ..classification.import_hf import import_hf
+
+    _clean_up_when_terminated()
+    import_hf(args.model, args.output)
+    print(f"Wrote {args.output}. Give it to `fairseq-ext prepare` as --pretrained.")
+
+
+def _prepare(args: argparse.Namespace) -> None:
+    from ..classification.prepare import prepare
+
+    _clean_up_when_terminated()
+    splits = {name: path for name in ("train", "valid", "test") if (path := getattr(args, name))}
+    manifest, command = prepare(
+        splits,
+        args.output,
+        pretrained=args.pretrained,
+        regression=args.regression,
+        **_table_options(args),
+    )
+    rows = ", ".join(f"{count:,} {split}" for split, count in manifest["rows"].items())
+    labels = "numbers" if args.regression else f"{len(manifest['labels'])} labels"
+    print(
+        f"Wrote {args.output}: {rows} rows; text from {' and '.join(manifest['text_columns'])}; "
+        f"{labels} from {manifest['label_column']}. Train with:\n",
+        file=sys.stderr,
+    )
+    print(command)
+
+
+def _predict(args: argparse.Namespace) -> None:
+    from fairseq.utils import import_user_module
+
+    from ..classification.predict import predict
+
+    _clean_up_when_terminated()
+    import_user_module(args)
+    summary = predict(
+        args.checkpoint,
+        args.input,
+        args.output,
+        data=args.data,
+        pretrained=args.pretrained,
+        output_logits=args.output_logits,
+        output_prob=args.output_prob,
+        max_tokens=args.max_tokens,
+        cpu=args.cpu,
+        **_table_options(args),
+    )
+    if os.environ.get("RANK", "0") != "0":
+        return
+    print(
+        f"Wrote {summary.rows} rows to {args.output}: {summary.truncated} truncated, {summary.empty} empty"
+    )
+    if summary.labels and (args.output_logits or args.output_prob):
+        print("Order of logits and prob:", json.dumps(summary.labels, ensure_ascii=False))
+    if summary.metrics:
+        print(" | ".join(f"{name} {value:.4f}" for name, value in summary.metrics.items()))
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("import-hf", help="convert a Hugging Face RoBERTa for fairseq")
+    parser.add_argument(
+        "model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder"
+    )
+    parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new folder")
+    parser.set_defaults(run=_import_hf)
+
+    parser = commands.add_parser("prepare", help="turn labelled tables into a data folder")
+    for split in ("train", "valid", "test"):
+        parser.add_argument(f"--{split}", type=Path, required=split != "test", metavar="FILE")
+    parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new folder")
+    parser.add_argument("--pretrained", type=Path, metavar="DIR", help="a folder from import-hf")
+    parser.add_argument("--regression", action="store_true", help="the labels are numbers to fit")
+    _add_table_flags(parser)
+    parser.set_defaults(run=_prepare)
+
+    parser = commands.add_parser("predict", help="label raw text with a trained checkpoint")
+    parser.add_argument("checkpoint", metavar="CHECKPOINT")
+    parser.add_argument("--input", required=True, metavar="FILE")
+    parser.add_argument(
+        "--output", required=True, metavar="FILE", help="TSV, or JSON Lines if *.jsonl"
+    )
+    parser.add_argument(
+        "--output-logits", "--output_logits", action="store_true", help="add logits"
+    )
+    parser.add_argument(
+        "--output-prob", "--output_prob", action="store_true", help="add probabilities"
+    )
+    parser.add_argument("--data", metavar="DIR", help="the data folder, if it has moved")
+    parser.add_argument("--pretrained", metavar="DIR", help="a tokeniser, if the data records none")
+    parser.add_argument("--user-dir", metavar="DIR", help="the package that defines a custom model")
+    parser.add_argument("--max-tokens", type=int, default=4096, help="per batch (default: 4096)")
+    parser.add_argument("--cpu", action="store_true", help="do not use a GPU")
+    _add_table_flags(parser)
+    parser.set_defaults(run=_predict)

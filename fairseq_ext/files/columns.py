@@ -1,0 +1,67 @@
+"""Finding the text and label columns among a table's names."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+_USUAL_PAIRS = (("text_a", "text_b"), ("sentence1", "sentence2"), ("premise", "hypothesis"))
+_USUAL_TEXTS = (("text",), ("text_a",), ("sentence",))
+_USUAL_LABELS = ("label", "labels", "category", "class", "intent", "target", "score")
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name)).casefold()
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The names that a table's columns may have, best first. Case and spacing do not matter."""
+
+    texts: tuple[tuple[str, ...], ...] = _USUAL_PAIRS + _USUAL_TEXTS
+    labels: tuple[str, ...] = _USUAL_LABELS
+    label_required: bool = False
+
+    @classmethod
+    def of(
+        cls, texts: Sequence[str] = (), label: str | None = None, required: bool = False
+    ) -> Columns:
+        """The user's names where given, else the usual ones."""
+        usual = cls()
+        return cls(
+            (tuple(texts),) if texts else usual.texts,
+            (label,) if label else usual.labels,
+            required or bool(label),
+        )
+
+    @classmethod
+    def like(cls, texts: Sequence[str], label: str | None, count: int) -> Columns:
+        """`count` text columns, preferably named as they were in training."""
+        choices = (tuple(texts), *_USUAL_PAIRS, *_USUAL_TEXTS)
+        labels = (label, "label") if label else _USUAL_LABELS
+        return cls(tuple(choice for choice in choices if len(choice) == count), labels)
+
+    def find(self, names: Sequence[str]) -> tuple[list[int], int | None]:
+        """The positions of the texts (empty if there are none), and of the label."""
+        keys = [_key(name) for name in names]
+        texts = next((t for t in self.texts if all(_key(name) in keys for name in t)), ())
+        positions = [keys.index(_key(name)) for name in texts]
+        labels = (keys.index(_key(name)) for name in self.labels if _key(name) in keys)
+        return positions, next((index for index in labels if index not in positions), None)
+
+    def problem(self, names: Sequence[str]) -> str | None:
+        texts, label = self.find(names)
+        found = ", ".join(repr(name[:40]) for name in names[:20])
+        if not texts:
+            wanted = " or ".join(" and ".join(choice) for choice in self.texts)
+            return f"no text column named {wanted} among {found}; name yours with --text-column"
+        if label is None and self.label_required:
+            wanted = " or ".join(self.labels)
+            return f"no label column named {wanted} among {found}; name yours with --label-column"
+        keys = [_key(name) for name in names]
+        for index in (*texts, label):
+            if index is not None and keys.count(keys[index]) > 1:
+                return f"two columns are named {names[index]!r}; rename or remove one"
+        return None

@@ -1,0 +1,132 @@
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fairseq_ext.files import InputError
+from fairseq_ext.files.columns import Columns
+from fairseq_ext.files.predictions import json_line, tsv_line
+from fairseq_ext.files.table import Table
+
+ROWS = [
+    ("café, crème; 5 €", "007"),
+    ('she said "no"\nand left', "NA"),
+    ("", "very good"),
+    ("=1+1", "1.10"),
+]
+
+
+def read(tmp_path, name, content, required=True, **options):
+    path = tmp_path / name
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return [
+        (*row.texts, row.label) for row in Table(path, Columns.of(required=required), **options)
+    ]
+
+
+def written(rows, header=("text", "label"), **dialect):
+    file = io.StringIO()
+    csv.writer(file, **dialect).writerows([header, *rows])
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize(
+    ("name", "delimiter"), [("a.csv", ","), ("a.CSV", ";"), ("a.tsv", "\t"), ("a.txt", "\t")]
+)
+def test_spreadsheet_exports_read_like_the_clean_file(tmp_path, encoding, quoting, name, delimiter):
+    body = written(
+        [*ROWS[:2], (), ("", ""), *ROWS[2:], ()],
+        (" Text", "LABEL "),
+        delimiter=delimiter,
+        quoting=quoting,
+    )
+    assert read(tmp_path, name, f'Text\r\nMy "export\r\n\r\n{body}'.encode(encoding)) == ROWS
+
+
+@given(st.lists(st.text('a ,;"\t\n', max_size=6).map(str.strip), min_size=1, max_size=4))
+def test_whatever_a_csv_writer_wrote_comes_back(tmp_path_factory, texts):
+    rows = [(text, "x") for text in texts]
+    assert read(tmp_path_factory.mktemp("t"), "a.csv", written(rows)) == rows
+
+
+@pytest.mark.parametrize("text_first", [True, False])
+def test_stray_quotes_in_a_tsv_are_text(tmp_path, text_first):
+    texts = ['"never closed', "plain", '12 inch"', '"quoted"', '"Hi" she said', 'say "a"', '"last']
+    pairs = [("text", "label"), *((text, "x") for text in texts)]
+    content = "".join("\t".join(pair if text_first else pair[::-1]) + "\n" for pair in pairs)
+    assert read(tmp_path, "a.tsv", content) == pairs[1:]
+
+
+def test_json_lines(tmp_path):
+    lines = [json.dumps({"id": 1, "Text": text, "label": label}) for text, label in ROWS[:3]]
+    content = "\n\n".join(
+        [*lines, '{"label": 1.10, "text": "=1+1"}', '{"text": null, "label": true}']
+    )
+    assert read(tmp_path, "a.jsonl", content) == [*ROWS, ("", "true")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", 'a, b\n\n"c" d\n\n'),
+        ("a.csv", 'text\na, b\n\n"""c"" d"\n'),
+        ("a.tsv", 'text_a\na, b\n\n"c" d'),
+    ],
+)
+def test_an_empty_text_keeps_its_place(tmp_path, name, content):
+    assert read(tmp_path, name, content, required=False) == [
+        ("a, b", None),
+        ("", None),
+        ('"c" d', None),
+    ]
+
+
+def test_pairs(tmp_path):
+    assert read(tmp_path, "a.tsv", "label\ttext_a\ttext_b\n1\tx\t\n") == [("x", "", "1")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (
+            "a.csv",
+            "body,kind\nx,y\n",
+            "line 1: no text column .* among 'body', 'kind'.*--text-column",
+        ),
+        ("a.csv", "text,kind\nx,y\n", "no label column .*--label-column"),
+        ("a.csv", "text,Text,label\n", "two columns are named 'text'"),
+        (
+            "a.csv",
+            "text,label\nx,y\nwell, no,y\n",
+            "line 3: 3 cells, but the header on line 1 has 2",
+        ),
+        ("a.csv", "text,label\nx\ny,z\n", "line 2: 1 cells"),
+        ("a.csv", 'text,label\nx,y\n"open,y\nz,y\n', "line 3: .* quote that is not closed"),
+        ("a.csv", 'text,label\n"' + "x\n" * 600_000, "line 2: .* longer than the limit"),
+        ("a.csv", "", "is empty"),
+        ("a.txt", "just text\n", "plain text, which has no labels"),
+        ("a.json", '[{"text": "x"}]', "line 1: not a JSON object"),
+        ("a.jsonl", '{"text": "x", "label": 1}\n{"text": ', "line 2: not a JSON object"),
+        ("a.jsonl", '{"text": "x", "label": [1, 2]}', "'label' must be one text"),
+    ],
+    ids=range(12),
+)
+def test_what_is_ambiguous_is_named(tmp_path, name, content, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, name, content)
+
+
+@pytest.mark.parametrize(
+    ("label", "cell"),
+    [("=A1", "'=A1"), ("@x", "'@x"), ("-1+x", "'-1+x"), ("-1", "-1"), ("007", "007")]
+    + [("a\tb\nc\u2028", r"a\tb\nc\u2028"), ('"=x', '"""=x"')],
+)
+def test_a_label_is_neither_a_formula_nor_two_rows(label, cell):
+    assert tsv_line({"label": label, "prob": [0.25, 0.75]}) == f"{cell}\t0.25 0.75"
+    (line,) = json_line({"label": label}).splitlines()
+    assert json.loads(line) == {"label": label}
