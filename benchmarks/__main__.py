@@ -6,16 +6,29 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import classification, heads, overhead, report, roberta, training
+from benchmarks import (
+    classification,
+    contrastive,
+    heads,
+    overhead,
+    report,
+    roberta,
+    sharded,
+    training,
+)
 
 # The benchmark, and the data set that it needs.
 BENCHMARKS: dict[str, tuple[Callable[..., str], str | None]] = {
     "cross-entropy": (heads.cross_entropy, None),
     "r3f": (heads.r3f, None),
     "scaling": (heads.scaling, None),
+    "sharded": (sharded.memory, None),
+    "contrastive": (contrastive.loss, None),
+    "contrastive-large": (contrastive.large_batch, None),
     "words-per-second": (training.words_per_second, "multi30k"),
     "statistics": (overhead.running_statistics, "multi30k"),
     "drop-worst": (training.drop_worst, "multi30k"),
+    "retrieval": (contrastive.retrieval, "multi30k"),
     "banking77": (classification.from_scratch, "banking77"),
     "predict": (classification.predict, "banking77"),
     "import-hf": (roberta.agreement, "banking77"),

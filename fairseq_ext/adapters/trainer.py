@@ -16,6 +16,8 @@ from fairseq.distributed import utils as distributed_utils
 from fairseq.models import BaseFairseqModel
 from fairseq.trainer import Trainer
 
+from .wrappers import has_checkpointed_layers
+
 _UPDATES = "_fairseq_ext_num_updates"
 _STATE_KEY = "fairseq_ext"
 
@@ -150,9 +152,8 @@ def _initialise_and_allow_unused(trainer: Any, *args: Any, **kwargs: Any) -> Non
     _initialise(trainer, *args, **kwargs)
     # Under torch's DDP, ranks that reach different parameters would wait for each other for ever.
     # Its search for unused ones cannot see into checkpointed layers.
-    if getattr(trainer.get_criterion(), "_may_skip_parameters", False) and not any(
-        hasattr(module, "precheckpoint_forward") for module in trainer.get_model().modules()
-    ):
+    may_skip = getattr(trainer.get_criterion(), "_may_skip_parameters", False)
+    if may_skip and not has_checkpointed_layers(trainer.get_model()):
         trainer.cfg.distributed_training.find_unused_parameters = True
 
 

@@ -16,17 +16,22 @@ from torch import Tensor, nn
 from ..functional._head import Head
 
 
-def doubled(value: Any, sentences: int) -> Any:
-    """Repeat each sentence in everything that has one entry per sentence. `value` is unchanged."""
+def select_sentences(value: Any, sentences: int, chosen: Tensor) -> Any:
+    """Index everything in `value` that has one entry per sentence. `value` is unchanged."""
     if isinstance(value, Tensor):
-        return value.repeat_interleave(2, 0) if value.dim() and len(value) == sentences else value
+        per_sentence = value.dim() and len(value) == sentences
+        return value[chosen.to(value.device, non_blocking=True)] if per_sentence else value
     if isinstance(value, Mapping):
-        return {key: doubled(item, sentences) for key, item in value.items()}
+        return {key: select_sentences(item, sentences, chosen) for key, item in value.items()}
     if isinstance(value, list | tuple):
         if len(value) == sentences and not any(isinstance(item, Tensor) for item in value):
-            return [item for item in value for _ in range(2)]
-        return [doubled(item, sentences) for item in value]
+            return [value[index] for index in chosen.tolist()]
+        return [select_sentences(item, sentences, chosen) for item in value]
     return value
+
+
+def doubled(net_input: Mapping[str, Any], sentences: int) -> Mapping[str, Any]:
+    return select_sentences(net_input, sentences, torch.arange(2 * sentences) // 2)
 
 
 def split_twins(head: Head) -> Head:

@@ -14,6 +14,11 @@ def unwrap(model: nn.Module) -> Any:
     return next((m for m in model.modules() if isinstance(m, BaseFairseqModel)), model)
 
 
+def has_checkpointed_layers(model: nn.Module) -> bool:
+    """Whether --checkpoint-activations is in force."""
+    return any(hasattr(module, "precheckpoint_forward") for module in model.modules())
+
+
 @contextmanager
 def replaced(module: nn.Module, name: str, method: Callable[..., Any] | None) -> Iterator[None]:
     """Override a method of one module. None gives the class's own method back."""

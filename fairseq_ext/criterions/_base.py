@@ -71,7 +71,7 @@ class Criterion(FairseqCriterion, trainer_adapter.TrainerListener):
     ) -> tuple[Tensor, Any, Values]:
         if not sample:
             return self._forward_without_batch(model)
-        values = _batch_sizes(sample)
+        values = batch_sizes(sample)
 
         def compute_loss(unwrapped: Any) -> Tensor:
             values.update(
@@ -122,7 +122,7 @@ class Criterion(FairseqCriterion, trainer_adapter.TrainerListener):
         return [self._alignment.settle(output) for output in summed], extras
 
 
-def _batch_sizes(sample: Sample) -> Values:
+def batch_sizes(sample: Sample) -> Values:
     sentences = sample.get("nsentences")
     if sentences is None:
         sentences = next((len(sample[key]) for key in ("id", "target") if key in sample), 0)

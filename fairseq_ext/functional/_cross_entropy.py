@@ -42,7 +42,9 @@ def cross_entropy(
         z_loss: the weight of the squared log-normaliser (Chowdhery et al., 2022).
         ignore_index: positions with this target add nothing and cost nothing.
         reduction: `"mean"` over the positions that count (0 if none does), `"sum"` or `"none"`.
-        shard: this rank's part of the vocabulary, if `logits` is only a slice.
+        shard: this rank's part of the vocabulary, if `logits` is only a slice. Every rank of
+            its group passes the same `target` (and `hidden`) and gets the whole loss. A DTensor
+            that is sharded over the vocabulary needs no `shard`.
         backend: what does the arithmetic on a tile.
         tile_rows: positions per tile. The default suits the device and the vocabulary.
 

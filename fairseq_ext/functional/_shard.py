@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._objective import Stats, accumulation_dtype
+from ._collectives import all_gather
+from ._objective import Stats
 
 
 @dataclass(frozen=True)
@@ -25,20 +26,6 @@ class VocabShard:
     group: dist.ProcessGroup | None = None
 
 
-def world_size(group: dist.ProcessGroup | None) -> int:
-    return dist.get_world_size(group) if dist.is_available() and dist.is_initialized() else 1
-
-
-def all_gather(tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-    """Stack every rank's `tensor` along a new first dimension."""
-    size = world_size(group)
-    if size == 1:
-        return tensor[None]
-    gathered = tensor.new_empty((size, *tensor.shape))
-    dist.all_gather(list(gathered), tensor.contiguous(), group=group)
-    return gathered
-
-
 def gather_statistics(stats: Stats, shard: VocabShard) -> Stats:
     """Every shard's statistics from one collective, in fp64, which holds class indices exactly."""
     packed = torch.cat([value.flatten().double() for value in stats.values()])
@@ -47,14 +34,6 @@ def gather_statistics(stats: Stats, shard: VocabShard) -> Stats:
         name: part.reshape(len(part), *value.shape)
         for (name, value), part in zip(stats.items(), parts, strict=True)
     }
-
-
-def sum_over_shards(tensor: Tensor | None, shard: VocabShard) -> Tensor | None:
-    if tensor is None or world_size(shard.group) == 1:
-        return tensor
-    total = tensor.to(accumulation_dtype(tensor.dtype))
-    dist.all_reduce(total, group=shard.group)
-    return total
 
 
 def check_shards(shard: VocabShard, width: int, target: Tensor, problem: Exception | None) -> None:

@@ -12,7 +12,7 @@ from ._objective import Objective, Stats
 _SEARCH_RUN = 128
 
 
-def _row_maximum(logits: Tensor) -> tuple[Tensor, Tensor]:
+def row_maximum(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's maximum and its first index."""
     width = logits.shape[-1]
     if logits.device.type != "cpu" or width < 8 * _SEARCH_RUN:
@@ -64,7 +64,7 @@ class CrossEntropy(Objective):
         if known is not None:
             logits.sub_(known["peak"][..., None])
             return known
-        peak, best = _row_maximum(logits)
+        peak, best = row_maximum(logits)
         # A shard whose logits are all -inf must give a total of 0, not NaN.
         peak.clamp_(min=torch.finfo(peak.dtype).min)
         scored = logits[: self.scored]

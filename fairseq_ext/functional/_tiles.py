@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ._collectives import all_reduce
 from ._head import Head, Projector
 from ._objective import Objective, Stats, accumulation_dtype, join_rows, select_rows, spans
-from ._shard import VocabShard, gather_statistics, sum_over_shards
+from ._shard import VocabShard, gather_statistics
 
 # (logits per tile, fewest rows, most rows). Short tiles starve the matrix products, and past the
 # upper bound they get no faster.
@@ -114,8 +115,8 @@ class _TiledLoss(torch.autograd.Function):
         per_row = upstream.expand(len(plan.index)).contiguous()
         _, gradients = plan.sweep(head, ctx.needs_input_grad[2:], ctx.stats, per_row)
         if plan.shard is not None and head.weight is not None:
-            views = len(head.views)
-            gradients[:views] = [sum_over_shards(part, plan.shard) for part in gradients[:views]]
+            for view, part in enumerate(gradients[: len(head.views)]):
+                gradients[view] = None if part is None else all_reduce(part, [plan.shard.group])
         return (None, None, *gradients)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ._checks import check_choice, check_classes, check_head, check_range, check_target
+from ._dtensor import local, localise
 from ._head import Head
 from ._objective import Objective
 from ._shard import VocabShard, check_shards
@@ -104,7 +105,7 @@ def token_loss(
 
     Ignored positions are dropped before the projection, unless `visit_ignored` is set.
     """
-    shard = options.shard
+    (head, shard), target = localise(head, options.shard), local(target)
     _check(head, names, target, shard)
     whole = shard or VocabShard(0, head.width, head.width)
     classes = target.flatten().long()
