@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: venv demo test lint bench
+.PHONY: venv demo test lint bench gpu-check
 
 venv: $(READY)
 
@@ -28,6 +28,10 @@ test: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks --publish $(if $(DATA),--data "$(DATA)") $(ONLY)
+
+# Installs nothing: any Python with torch and Triton will do.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -21,6 +21,8 @@ from benchmarks import (
 BENCHMARKS: dict[str, tuple[Callable[..., str], str | None]] = {
     "cross-entropy": (heads.cross_entropy, None),
     "r3f": (heads.r3f, None),
+    "rdrop": (heads.rdrop, None),
+    "distillation": (heads.distillation, None),
     "scaling": (heads.scaling, None),
     "sharded": (sharded.memory, None),
     "contrastive": (contrastive.loss, None),
@@ -28,6 +30,7 @@ BENCHMARKS: dict[str, tuple[Callable[..., str], str | None]] = {
     "words-per-second": (training.words_per_second, "multi30k"),
     "statistics": (overhead.running_statistics, "multi30k"),
     "drop-worst": (training.drop_worst, "multi30k"),
+    "objectives": (training.objectives, "multi30k"),
     "retrieval": (contrastive.retrieval, "multi30k"),
     "banking77": (classification.from_scratch, "banking77"),
     "predict": (classification.predict, "banking77"),

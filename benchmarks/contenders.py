@@ -12,9 +12,14 @@ from torch import Tensor
 
 from benchmarks.harness import Step
 from fairseq_ext import functional
+from fairseq_ext.functional._distillation import head_distillation_loss
+from fairseq_ext.functional._divergence import head_two_view_loss
+from fairseq_ext.functional._head import Head
+from fairseq_ext.functional._token_loss import Options
 
 SMOOTHING = 0.1
 PAD = -100
+_OPTIONS = Options(label_smoothing=SMOOTHING, reduction="sum")
 
 
 @dataclass(frozen=True)
@@ -44,20 +49,18 @@ def step_of(loss: Callable[..., Tensor], inputs: list[Tensor]) -> Step:
     return lambda: torch.autograd.grad(loss(*inputs), leaves)
 
 
-def bare_products(problem: Problem, views: int = 1, frozen: int = 0, rows: int = 0) -> Step:
-    """Three products per view and one per frozen view, whole or `rows` tokens at a time."""
+def bare_products(problem: Problem, views: int = 1, frozen: int = 0) -> Step:
+    """Three products per view and one per frozen view, into buffers made beforehand."""
     hidden, weight, _ = (tensor.detach() for tensor in problem.inputs())
-    rows = rows or problem.tokens
-    logits = hidden.new_zeros(rows, problem.vocab)
-    hidden_gradient, weight_gradient = torch.zeros_like(hidden[:rows]), torch.zeros_like(weight)
+    logits = hidden.new_zeros(problem.tokens, problem.vocab)
+    hidden_gradient, weight_gradient = torch.zeros_like(hidden), torch.zeros_like(weight)
 
     def step() -> None:
-        for tile in hidden.split(rows):
-            for _ in range(views + frozen):
-                torch.mm(tile, weight.T, out=logits)
-            for _ in range(views):
-                torch.mm(logits, weight, out=hidden_gradient)
-                weight_gradient.addmm_(logits.T, tile)
+        for _ in range(views + frozen):
+            torch.mm(hidden, weight.T, out=logits)
+        for _ in range(views):
+            torch.mm(logits, weight, out=hidden_gradient)
+            torch.mm(logits.T, hidden, out=weight_gradient)
 
     return step
 
@@ -92,10 +95,10 @@ def torch_cross_entropy(problem: Problem, compiled: bool = False) -> Step:
     return step_of(torch.compile(loss) if compiled else loss, problem.inputs())
 
 
-def fused_r3f(problem: Problem, **options: Any) -> Step:
+def fused_r3f(problem: Problem) -> Step:
     def loss(*inputs: Tensor) -> Tensor:
         return functional.linear_two_view_loss(
-            *inputs, kl_weight=1.0, label_smoothing=SMOOTHING, reduction="sum", **options
+            *inputs, kl_weight=1.0, label_smoothing=SMOOTHING, reduction="sum"
         ).loss
 
     return step_of(loss, problem.inputs(views=2))
@@ -109,11 +112,40 @@ def _kl(logits_p: Tensor, logits_q: Tensor) -> Tensor:
     )
 
 
-def plain_two_view(problem: Problem, scored_views: int = 1, compiled: bool = False) -> Step:
+def plain_two_view(problem: Problem, scored_views: int = 1) -> Step:
     def loss(hidden_a: Tensor, hidden_b: Tensor, weight: Tensor, target: Tensor) -> Tensor:
         a, b = F.linear(hidden_a, weight), F.linear(hidden_b, weight)
         return sum(
             (_smoothed(view, target) for view in (a, b)[:scored_views]), _kl(a, b) + _kl(b, a)
         )
 
-    return step_of(torch.compile(loss) if compiled else loss, problem.inputs(views=2))
+    return step_of(loss, problem.inputs(views=2))
+
+
+def fused_rdrop(problem: Problem) -> Step:
+    def loss(a: Tensor, b: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+        return head_two_view_loss(
+            Head((a, b), weight), target, _OPTIONS, kl_weight=1.0, scored_views=2
+        ).loss
+
+    return step_of(loss, problem.inputs(views=2))
+
+
+def distillation(problem: Problem, fused: bool) -> Step:
+    inputs = problem.inputs()
+    teacher = (
+        problem.random(problem.tokens).detach(),
+        problem.random(problem.vocab, problem.dim**-0.5).detach(),
+    )
+
+    def ours(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+        heads = Head((hidden,), weight), Head(teacher[:1], teacher[1])
+        return head_distillation_loss(*heads, target, _OPTIONS, alpha=0.5, temperature=2).loss
+
+    def plain(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+        logits = F.linear(hidden, weight)
+        return 0.5 * _smoothed(logits, target) + 0.5 * 2**2 * _kl(
+            F.linear(*teacher) / 2, logits / 2
+        )
+
+    return step_of(ours if fused else plain, inputs)

@@ -9,39 +9,48 @@ from benchmarks.contenders import Problem
 from benchmarks.harness import Contender, compare
 from benchmarks.report import OURS, ratio_table, table
 
-TWO_VIEW_PROBLEM = Problem(vocab=10240)
-
-
-def floors(problem: Problem, **counts: int) -> dict[str, Contender]:
-    bare = partial(contenders.bare_products, problem, **counts)
-    return {"bare products": bare, "bare products, in tiles": partial(bare, rows=512)}
+TWO_VIEWS = Problem(vocab=10240)
+ROUNDS = 3
 
 
 def cross_entropy() -> str:
     problem = Problem()
-    peers = {
+    peers: dict[str, Contender] = {
+        "bare products": partial(contenders.bare_products, problem),
         OURS: partial(contenders.fused_cross_entropy, problem),
-        f"{OURS}, 30% padding": partial(contenders.fused_cross_entropy, Problem(padding=0.3)),
         "stock fairseq": partial(contenders.stock_cross_entropy, problem),
+        f"{OURS}, 30% padding": partial(contenders.fused_cross_entropy, Problem(padding=0.3)),
         "F.cross_entropy": partial(contenders.torch_cross_entropy, problem),
         "torch.compile": partial(contenders.torch_cross_entropy, problem, compiled=True),
     }
-    return ratio_table(compare({**peers, **floors(problem)}, rounds=3))
+    return ratio_table(compare(peers, ROUNDS))
+
+
+def _beside_plain(ours: Contender, plain: Contender, **products: int) -> str:
+    bare = partial(contenders.bare_products, TWO_VIEWS, **products)
+    return ratio_table(compare({"bare products": bare, OURS: ours, "plain formula": plain}, ROUNDS))
 
 
 def r3f() -> str:
-    peers = {
-        OURS: partial(contenders.fused_r3f, TWO_VIEW_PROBLEM),
-        "plain formula": partial(contenders.plain_two_view, TWO_VIEW_PROBLEM),
-    }
-    return ratio_table(compare({**peers, **floors(TWO_VIEW_PROBLEM, views=2)}, rounds=3))
+    plain = partial(contenders.plain_two_view, TWO_VIEWS)
+    return _beside_plain(partial(contenders.fused_r3f, TWO_VIEWS), plain, views=2)
+
+
+def rdrop() -> str:
+    plain = partial(contenders.plain_two_view, TWO_VIEWS, scored_views=2)
+    return _beside_plain(partial(contenders.fused_rdrop, TWO_VIEWS), plain, views=2)
+
+
+def distillation() -> str:
+    contender = partial(contenders.distillation, TWO_VIEWS)
+    return _beside_plain(partial(contender, True), partial(contender, False), frozen=1)
 
 
 def scaling() -> str:
-    problems = {str(tokens): Problem(tokens, vocab=10240) for tokens in (2048, 20480)}
+    problems = {str(tokens): Problem(tokens, vocab=10240) for tokens in (1024, 10240)}
     steps = {name: partial(contenders.fused_cross_entropy, p) for name, p in problems.items()}
     rows = [
         [name, f"{seconds:.2f}", f"{megabytes:.0f}", problems[name].tokens * 512 * 4 // 2**20]
-        for name, (seconds, megabytes) in compare(steps, rounds=2).items()
+        for name, (seconds, megabytes) in compare(steps, ROUNDS).items()
     ]
     return table(["Tokens", "Seconds", "Extra MB", "Of which the gradient of `hidden`"], rows)

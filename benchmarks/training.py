@@ -67,3 +67,26 @@ def drop_worst(multi30k: Path) -> str:
         bleu = pipeline.bleu(hypotheses, [target for _, target in corpus["test"]])
         rows.append([f"`{flags}`", validation_nll(log), f"{bleu:.1f}"])
     return table(["Flags", "Validation NLL (bits)", "Test BLEU"], rows)
+
+
+def objectives(multi30k: Path) -> str:
+    corpus = read_corpus(multi30k, "de", "en")
+    data = pipeline.preprocess(corpus, WORK / "small", SMALL_VOCABULARY)
+    student = f"{pipeline.transformer(1, 64, 128)} --max-update 500"
+    teacher = WORK / "objective-0" / "checkpoint_last.pt"
+    runs = {
+        "the teacher": (f"{pipeline.transformer(1, 128, 256)} --max-update 800", FUSED),
+        "label smoothing": (student, FUSED),
+        "R3F": (student, "label_smoothed_cross_entropy_r3f --r3f-lambda 0.01"),
+        "R-Drop": (student, "fused_rdrop --rdrop-alpha 1"),
+        "distilled student": (student, f"fused_distillation --teacher-path {teacher}"),
+    }
+    rows = []
+    for index, (name, (model, criterion)) in enumerate(runs.items()):
+        folder = WORK / f"objective-{index}"
+        log = pipeline.train(data, folder, model, SMALL_RUN, "--dropout 0.1 --criterion", criterion)
+        bleu = pipeline.bleu(
+            pipeline.generate(data, folder), [target for _, target in corpus["test"]]
+        )
+        rows.append([name, f"`{criterion}`", validation_nll(log), f"{bleu:.1f}"])
+    return table(["Run", "`--criterion`", "Validation NLL (bits)", "Test BLEU"], rows)

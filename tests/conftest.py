@@ -2,10 +2,14 @@ import os
 import random
 
 import pytest
+import torch
 from hypothesis import settings
 
 # Tests and ranks run side by side, on models too small to gain from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -14,8 +18,6 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def seeded():
-    import torch
-
     torch.manual_seed(0)
 
 
@@ -51,3 +53,14 @@ def tables(tmp_path_factory):
         write_csv(folder / f"{split}.csv", labelled_rows(count, seed=count))
     prepare({split: folder / f"{split}.csv" for split in ("train", "valid")}, folder / "data")
     return folder
+
+
+@pytest.fixture(scope="session")
+def teacher(data, tmp_path_factory):
+    """The checkpoint of an LSTM that stock fairseq trained, with dropout."""
+    from tests.support.commands import train
+
+    folder = tmp_path_factory.mktemp("teacher")
+    model = "--arch lstm --encoder-embed-dim 24 --decoder-embed-dim 24 --decoder-out-embed-dim 24"
+    train(data, folder, "--max-update 5 --lr 1 --dropout 0.3", model=model, user_dir=None)
+    return folder / "checkpoint_last.pt"

@@ -1,6 +1,14 @@
 """The registered criterions, and the base on which to write more."""
 
-from . import _contrastive, _label_smoothed, _r3f, _sentence_prediction, _weighted_model_loss  # noqa: F401
+from . import (  # noqa: F401
+    _contrastive,
+    _distillation,
+    _label_smoothed,
+    _r3f,
+    _rdrop,
+    _sentence_prediction,
+    _weighted_model_loss,
+)
 from ._base import Criterion, CriterionConfig
 
 __all__ = ["Criterion", "CriterionConfig"]

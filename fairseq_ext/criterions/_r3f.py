@@ -6,7 +6,6 @@ from typing import Any
 from fairseq.criterions import register_criterion
 
 from ..adapters.views import noised_twins
-from ..functional._cross_entropy import head_cross_entropy
 from ..functional._divergence import head_two_view_loss
 from ..metrics import Mean
 from ._base import Sample, Values
@@ -27,8 +26,7 @@ class LabelSmoothedCrossEntropyR3FCriterion(TokenLevelCriterion):
 
     def compute(self, model: Any, sample: Sample) -> Values:
         if not (model.training and self.cfg.r3f_lambda):
-            batch = self._run(model, sample)
-            return self._values(batch, head_cross_entropy(batch.head, batch.target, batch.options))
+            return self._cross_entropy_alone(model, sample)
 
         sentences = len(sample["target"])
         noise = noise_source(self.cfg, self.num_updates(model), self._position.micro_batch)

@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import torch
 from omegaconf import II
 from torch import Tensor
 
 from ..adapters.output_layer import HeadReader
 from ..adapters.views import doubled, split_twins
 from ..functional import LossOutput
+from ..functional._backends import BACKENDS, triton_obstacle
+from ..functional._cross_entropy import head_cross_entropy
 from ..functional._head import Head
 from ..functional._token_loss import Options
 from ..metrics import Mean, Perplexity, Ratio
@@ -24,6 +27,7 @@ class TokenLevelConfig(CriterionConfig):
     z_loss: float = flag(0.0, "weight of the squared log-normaliser", within())
     report_accuracy: bool = flag(False, "log token accuracy")
     ignore_prefix_size: int = flag(0, "leave out the first N target tokens", within())
+    loss_backend: str = choice(BACKENDS, "what does the arithmetic on a tile")
     sentence_avg: bool = II("optimization.sentence_avg")
 
 
@@ -49,6 +53,11 @@ class TokenLevelCriterion(Criterion):
 
     def __init__(self, cfg: TokenLevelConfig, task: Any) -> None:
         super().__init__(cfg, task)
+        device_type = "cuda" if torch.cuda.is_available() else "cpu"
+        if cfg.loss_backend == "triton" and (obstacle := triton_obstacle(device_type)):
+            raise ValueError(
+                f"--loss-backend triton cannot run: {obstacle}; use --loss-backend auto"
+            )
         self._read_head = HeadReader(needs_raw_logits=cfg.z_loss > 0)
         self._options = Options(
             label_smoothing=cfg.label_smoothing,
@@ -56,6 +65,7 @@ class TokenLevelCriterion(Criterion):
             z_loss=cfg.z_loss,
             ignore_index=self.padding_idx,
             reduction="sum",
+            backend=cfg.loss_backend,
         )
 
     def _unreduced(self, model: Any, sample: Sample) -> Values:
@@ -87,13 +97,18 @@ class TokenLevelCriterion(Criterion):
     def _without_prefix(self, head: Head) -> Head:
         return head.map_views(lambda view: view[:, self.cfg.ignore_prefix_size :])
 
-    def _values(self, batch: Batch, result: LossOutput) -> Values:
+    def _cross_entropy_alone(self, model: Any, sample: Sample) -> Values:
+        batch = self._run(model, sample)
+        return self._values(batch, head_cross_entropy(batch.head, batch.target, batch.options))
+
+    def _values(self, batch: Batch, result: LossOutput, views: int = 1) -> Values:
+        """NLL and accuracy are the means of the `views` that `result` scored."""
         values = {
             "loss": result.loss,
-            "nll_loss": result.nll,
+            "nll_loss": result.nll / views,
             "ntokens": batch.ntokens,
             "sample_size": batch.sample_size,
         }
         if self.cfg.report_accuracy:
-            values.update(n_correct=result.correct, total=result.count)
+            values.update(n_correct=result.correct, total=result.count * views)
         return values

@@ -45,7 +45,7 @@ def cross_entropy(
         shard: this rank's part of the vocabulary, if `logits` is only a slice. Every rank of
             its group passes the same `target` (and `hidden`) and gets the whole loss. A DTensor
             that is sharded over the vocabulary needs no `shard`.
-        backend: what does the arithmetic on a tile.
+        backend: `"torch"` or `"triton"`, for the arithmetic on a tile. `"auto"` is `"torch"`.
         tile_rows: positions per tile. The default suits the device and the vocabulary.
 
     >>> import torch

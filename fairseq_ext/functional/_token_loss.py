@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ._backends import BACKENDS, on_backend
 from ._checks import check_choice, check_classes, check_head, check_range, check_target
 from ._dtensor import local, localise
 from ._head import Head
@@ -18,7 +19,6 @@ from ._tiles import tiled_loss
 
 SMOOTH_OVER = ("all", "others")
 REDUCTIONS = ("mean", "sum", "none")
-BACKENDS = ("auto", "torch")
 
 
 @dataclass(frozen=True)
@@ -114,8 +114,9 @@ def token_loss(
     index = (torch.ones_like(live) if visit_ignored else live).nonzero().flatten()
     on, off = options.target_weights(whole.vocab_size)
     classes = classes.masked_fill(~live, -1)[index]
+    objective = make_objective(Targets(classes, on, off, options.z_loss, whole.start, whole.stop))
     loss, report = tiled_loss(
-        make_objective(Targets(classes, on, off, options.z_loss, whole.start, whole.stop)),
+        on_backend(objective, options.backend, target.device, head.logit_dtype()),
         head,
         index,
         summed=options.reduction != "none",

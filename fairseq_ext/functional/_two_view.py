@@ -43,16 +43,23 @@ class TwoView(CrossEntropy):
         if upstream is None:
             return stats
 
-        kl_upstream = upstream * self.kl_weight
-        scored_upstream = upstream * self.live[rows]
-        level = torch.stack([-stats["mean_gap"], stats["mean_gap"] - stats["kl"]]) * kl_upstream
-        level[: self.scored] += self.softmax_weight(stats, scored_upstream)
+        level, kl_upstream, scored_upstream = self.gradient_factors(stats, rows, upstream)
         gap.mul_(kl_upstream[:, None])
         excess.mul_(kl_upstream[:, None])
         torch.addcmul(excess, p, torch.add(level[0, :, None], gap, out=scratch), out=p)
         q.mul_(torch.sub(level[1, :, None], gap, out=scratch)).sub_(excess)
         self.subtract_target(logits, rows, scored_upstream)
         return stats
+
+    def gradient_factors(
+        self, stats: Stats, rows: slice, upstream: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Per row: the factors of p and q that all classes share, of the KL, and of the target."""
+        kl_upstream = upstream * self.kl_weight
+        scored_upstream = upstream * self.live[rows]
+        level = torch.stack([-stats["mean_gap"], stats["mean_gap"] - stats["kl"]]) * kl_upstream
+        level[: self.scored] += self.softmax_weight(stats, scored_upstream)
+        return level, kl_upstream, scored_upstream
 
     def merge(self, shards: Stats) -> Stats:
         stats = super().merge(shards)

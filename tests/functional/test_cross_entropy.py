@@ -11,6 +11,7 @@ from tests.support.references import (
     ALLOWANCE,
     Operations,
     assert_within_budget,
+    on_backends,
     on_devices,
     problem,
     reduced,
@@ -29,17 +30,16 @@ def fused(target, **options):
     return lambda h, w, b: linear_cross_entropy(h, w, target, bias=b, **options).loss
 
 
-@on_devices
-@pytest.mark.parametrize("dtype", ALLOWANCE)
+@on_backends
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("options", OPTIONS)
-def test_matches_the_formula(device, dtype, reduction, options):
+def test_matches_the_formula(backend, device, dtype, reduction, options):
     inputs, target = problem(device=device)
 
     def plain(logits):
         return reduced(token_losses(logits, target, **options), target, reduction)
 
-    how = {**options, "reduction": reduction, "tile_rows": 4}
+    how = {**options, "reduction": reduction, "tile_rows": 4, "backend": backend}
     assert_within_budget(fused(target, **how), lambda *x: plain(F.linear(*x)), inputs, dtype)
     logits = [F.linear(*inputs)]
     assert_within_budget(lambda z: cross_entropy(z, target, **how).loss, plain, logits, dtype)

@@ -7,17 +7,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fairseq_ext.functional import linear_two_view_loss, symmetric_kl
+from fairseq_ext.functional._distillation import head_distillation_loss
+from fairseq_ext.functional._head import Head
+from fairseq_ext.functional._token_loss import Options
 from tests.support.commands import execute
 from tests.support.references import (
     ALLOWANCE,
     Operations,
     assert_within_budget,
+    kl,
+    on_backends,
     on_devices,
     problem,
     reduced,
     symmetric,
     token_losses,
     value_and_gradients,
+    widened,
 )
 
 SMOOTHING = {"label_smoothing": 0.1, "smooth_over": "others", "z_loss": 0.01}
@@ -30,11 +36,10 @@ def fused(target, **options):
     return loss
 
 
-@on_devices
-@pytest.mark.parametrize("dtype", ALLOWANCE)
+@on_backends
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("kl_on_ignored", [False, True])
-def test_two_view_loss_matches_the_formula(device, dtype, reduction, kl_on_ignored):
+def test_two_view_loss_matches_the_formula(backend, device, dtype, reduction, kl_on_ignored):
     inputs, target = problem(views=2, device=device)
 
     def plain(a, b, *projection):
@@ -42,7 +47,14 @@ def test_two_view_loss_matches_the_formula(device, dtype, reduction, kl_on_ignor
         divergence = symmetric(a, b) * ((target != -100) | kl_on_ignored)
         return reduced(token_losses(a, target, **SMOOTHING) + 1.7 * divergence, target, reduction)
 
-    ours = fused(target, **SMOOTHING, reduction=reduction, kl_on_ignored=kl_on_ignored, tile_rows=4)
+    ours = fused(
+        target,
+        **SMOOTHING,
+        reduction=reduction,
+        kl_on_ignored=kl_on_ignored,
+        tile_rows=4,
+        backend=backend,
+    )
     assert_within_budget(ours, plain, inputs, dtype)
 
 
@@ -114,3 +126,27 @@ def test_mismatched_views_are_named():
 def test_the_maths_imports_no_fairseq():
     code = "import sys, fairseq_ext.functional; print({'fairseq', 'hydra'} & set(sys.modules))"
     assert execute(f'python -c "{code}"').stdout.strip() == "set()"
+
+
+@on_devices
+@pytest.mark.parametrize("dtype", ALLOWANCE)
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_distillation_matches_the_formula(device, dtype, reduction):
+    inputs, target = problem(device=device)
+    teacher = [x.to(dtype) for x in problem(dim=5, device=device)[0]]
+
+    def plain(*inputs):
+        student, theirs = F.linear(*inputs), F.linear(*(x.to(inputs[0].dtype) for x in teacher))
+        soft = kl(widened(theirs) / 2.5, widened(student) / 2.5) * (target != -100)
+        return reduced(
+            0.7 * token_losses(student, target, **SMOOTHING) + 0.3 * 2.5**2 * soft,
+            target,
+            reduction,
+        )
+
+    def ours(*inputs):
+        options = Options(**SMOOTHING, reduction=reduction, tile_rows=4)
+        heads = Head.from_tensors(inputs), Head.from_tensors(teacher)
+        return head_distillation_loss(*heads, target, options, alpha=0.3, temperature=2.5).loss
+
+    assert_within_budget(ours, plain, inputs, dtype)

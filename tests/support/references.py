@@ -1,5 +1,7 @@
 """The formulas written plainly, and the rule for how close we must come."""
 
+import importlib.util
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,6 +16,17 @@ ALLOWANCE = {
     torch.float16: (1e-3, 1e-3),
     torch.bfloat16: (1e-2, 1e-2),
 }
+
+# Triton runs on the GPU if there is one, and else under its interpreter. It has no fp64.
+on_backends = pytest.mark.parametrize(
+    ("backend", "device", "dtype"),
+    [("torch", device, dtype) for device in DEVICES for dtype in ALLOWANCE]
+    + [
+        ("triton", DEVICES[-1], dtype)
+        for dtype in list(ALLOWANCE)[1:]
+        if importlib.util.find_spec("triton")
+    ],
+)
 
 
 def widened(logits):

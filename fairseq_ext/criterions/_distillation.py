@@ -1,0 +1,47 @@
+"""`fused_distillation`: a student learns from a frozen teacher (Hinton et al., 2015)."""
+
+from dataclasses import dataclass
+from typing import Any, Optional
+
+from fairseq.criterions import register_criterion
+
+from ..adapters.teacher import Teacher
+from ..functional._distillation import head_distillation_loss
+from ..metrics import Mean
+from ._base import Sample, Values
+from ._flags import flag, within
+from ._token_level import TokenLevelConfig, TokenLevelCriterion
+
+
+@dataclass
+class DistillationConfig(TokenLevelConfig):
+    teacher_path: Optional[str] = flag(None, "the teacher's checkpoint")
+    teacher_data: Optional[str] = flag(None, "the teacher's data folder, if it has moved")
+    distill_alpha: float = flag(0.5, "the KL term's share of the loss", within(0, 1))
+    distill_temperature: float = flag(1.0, "softens both distributions", within(open_low=True))
+
+
+@register_criterion("fused_distillation", dataclass=DistillationConfig)
+class FusedDistillationCriterion(TokenLevelCriterion):
+    statistics = (*TokenLevelCriterion.statistics, Mean("distill_kl", bits=True))
+
+    def __init__(self, cfg: DistillationConfig, task: Any) -> None:
+        if cfg.loss_backend == "triton":
+            raise ValueError("--loss-backend triton cannot run: distillation has no kernel")
+        super().__init__(cfg, task)
+        self._teacher = Teacher(cfg.teacher_path, cfg.teacher_data, task)
+
+    def compute(self, model: Any, sample: Sample) -> Values:
+        if not (model.training and self.cfg.distill_alpha):
+            return self._cross_entropy_alone(model, sample)
+        teacher = self._without_prefix(self._teacher.head(model, sample["net_input"]))
+        batch = self._run(model, sample)
+        result = head_distillation_loss(
+            batch.head,
+            teacher,
+            batch.target,
+            batch.options,
+            alpha=self.cfg.distill_alpha,
+            temperature=self.cfg.distill_temperature,
+        )
+        return {**self._values(batch, result), "distill_kl": result.kl}
