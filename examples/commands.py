@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -14,14 +15,16 @@ import fairseq_ext
 
 USER_DIR = Path(fairseq_ext.__file__).parent
 Record = dict[str, Any]
+# fairseq's own log format, or Hydra's.
+_JSON_LINE = re.compile(r'(?:\| (\w+) \||\[(\w+)\]\[INFO\] -) (\{".*\})$')
 
 
 def _record(line: str) -> Record | None:
-    parts = line.split(" | ", 3)
-    if len(parts) < 4 or not parts[3].startswith('{"'):
+    match = _JSON_LINE.search(line)
+    if match is None:
         return None
-    tag, record = parts[2], {}
-    for key, value in json.loads(parts[3]).items():
+    tag, record = match[1] or match[2], {}
+    for key, value in json.loads(match[3]).items():
         try:
             record[key.removeprefix(f"{tag}_")] = float(value)
         except (TypeError, ValueError):

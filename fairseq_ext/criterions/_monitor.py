@@ -61,7 +61,9 @@ class Monitor:
         report["peak_mem_gb"] = state["peak_mem_gb"] = max(memory, state.get("peak_mem_gb", 0))
         for name, value in report.items():
             # With weight 0, a meter shows its latest value.
-            metrics.log_scalar(name, value, weight=0, priority=900, round=4)
+            metrics.log_scalar(
+                name, value, weight=0, priority=900, round=6 if name in _TIMES else 4
+            )
         return result
 
     def _values(self, meters: Any, running: RunningValues) -> dict[str, float]:

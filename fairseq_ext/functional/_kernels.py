@@ -77,6 +77,7 @@ def measure_divergence(
     total_a, total_b = tl.load(totals + a), tl.load(totals + b)
     kl = tl.zeros((BLOCK,), tl.float32)
     mean_gap = tl.zeros((BLOCK,), tl.float32)
+    excess = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         shifted_a, p = _probabilities(tile + a * width, columns, columns < width, peak_a, total_a)
@@ -84,7 +85,8 @@ def measure_divergence(
         gap = _gap(shifted_a, shifted_b)
         kl += (p - q) * gap
         mean_gap += p * gap
-    tl.store(kls + a, tl.sum(kl, 0))
+        excess += p - q
+    tl.store(kls + a, tl.sum(kl, 0) - tl.sum(excess, 0) * tl.sum(mean_gap, 0))
     tl.store(mean_gaps + a, tl.sum(mean_gap, 0))
 
 

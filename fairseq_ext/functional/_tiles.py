@@ -78,6 +78,12 @@ class _Plan:
                     projector.backpropagate(tile[:own], index)
         return join_rows(parts), projector.gradients
 
+    def sweep_with_gradients(
+        self, head: Head, wanted: Sequence[bool]
+    ) -> tuple[Stats, list[Tensor | None]]:
+        ones = torch.ones_like(self.index, dtype=accumulation_dtype(self.dtype))
+        return self.sweep(head, wanted, upstream=ones)
+
 
 class _TiledLoss(torch.autograd.Function):
     @staticmethod
@@ -86,8 +92,7 @@ class _TiledLoss(torch.autograd.Function):
         wanted = ctx.needs_input_grad[2:]
         ctx.gradients = None
         if plan.differentiable and any(wanted) and plan.gradients_in_forward:
-            ones = torch.ones_like(plan.index, dtype=accumulation_dtype(plan.dtype))
-            stats, ctx.gradients = plan.sweep(head, wanted, upstream=ones)
+            stats, ctx.gradients = plan.sweep_with_gradients(head, wanted)
         else:
             stats, _ = plan.sweep(head)
         if plan.shard is not None:
@@ -104,16 +109,18 @@ class _TiledLoss(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         plan: _Plan = ctx.plan
-        # Handing the stored gradients over saves a copy; a second backward pass recomputes them.
-        gradients, ctx.gradients = ctx.gradients, None
-        if gradients is not None:
-            for gradient in gradients:
-                if gradient is not None:
-                    gradient.mul_(upstream)
-            return (None, None, *gradients)
+        wanted = ctx.needs_input_grad[2:]
+        if plan.gradients_in_forward:
+            # Handing the gradients over saves a copy; a second backward pass makes them again.
+            gradients, ctx.gradients = ctx.gradients, None
+            if gradients is None:
+                _, gradients = plan.sweep_with_gradients(
+                    Head.from_tensors(ctx.saved_tensors), wanted
+                )
+            return (None, None, *(None if g is None else g.mul_(upstream) for g in gradients))
         head = Head.from_tensors(ctx.saved_tensors)
         per_row = upstream.expand(len(plan.index)).contiguous()
-        _, gradients = plan.sweep(head, ctx.needs_input_grad[2:], ctx.stats, per_row)
+        _, gradients = plan.sweep(head, wanted, ctx.stats, per_row)
         if plan.shard is not None and head.weight is not None:
             for view, part in enumerate(gradients[: len(head.views)]):
                 gradients[view] = None if part is None else all_reduce(part, [plan.shard.group])

@@ -38,8 +38,10 @@ class TwoView(CrossEntropy):
         excess = p - q
         scratch = torch.empty_like(gap)
         if known is None:
-            stats["kl"] = torch.mul(excess, gap, out=scratch).sum(-1)
             stats["mean_gap"] = torch.mul(p, gap, out=scratch).sum(-1)
+            # Σ (p - q) is 0 but for the normalisers' rounding, which would swamp a tiny KL.
+            rounding = excess.sum(-1) * stats["mean_gap"].nan_to_num(posinf=0)
+            stats["kl"] = torch.mul(excess, gap, out=scratch).sum(-1) - rounding
         if upstream is None:
             return stats
 

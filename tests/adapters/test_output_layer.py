@@ -84,7 +84,7 @@ def test_an_adaptive_softmax_equals_the_adaptive_loss(data, caplog):
     flags = f"{TRANSFORMER} --adaptive-softmax-cutoff 10 --ddp-backend legacy_ddp"
     _, model, fused, sample = build(data, f"{flags} {FUSED} --label-smoothing 0")
     stock = build(data, f"{flags} --criterion adaptive_loss").criterion
-    assert_same_loss(fused(model, sample)[0], stock(model, sample)[0], model)
+    assert_same_loss(fused(model, sample)[0], stock(model, sample)[0].sum(), model)
     assert "logits path: the model uses an adaptive softmax" in caplog.text
 
 

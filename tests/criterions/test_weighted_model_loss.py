@@ -7,7 +7,7 @@ from fairseq_ext.criterions._loss_weights import LossWeights
 from tests.support.commands import ROOT, assert_ranks_agree, assert_same_weights, run, train
 
 SCRIPTED = ROOT / "tests/support/scripted"
-TIMINGS = ("wps", "ups", "wall", "train_wall")
+TIMINGS = ("tag", "wps", "ups", "wall", "train_wall")
 
 
 def weighted(data, folder, flags, **how):
@@ -40,8 +40,8 @@ def with_hydra(data, folder, name, settings):
         "optimization": {"lr": [0.001], "max_epoch": 2},
         "checkpoint": {"no_save": True},
     }
-    (folder / f"{name}.yaml").write_text(yaml.safe_dump(config))
-    return run("hydra-train", f"--config-dir {folder} --config-name {name}")
+    (folder / "run.yaml").write_text(yaml.safe_dump(config))
+    return run("hydra-train", f"--config-dir {folder} --config-name run")
 
 
 @pytest.mark.parametrize(
@@ -77,8 +77,8 @@ def test_weights_and_ramps_on_the_command_line(data, tmp_path):
 @pytest.mark.parametrize("backend", ["legacy_ddp", "pytorch_ddp"])
 def test_terms_and_keys_that_come_and_go(data, tmp_path, backend):
     flags = "--script sometimes --log-keys odd,even --batch-size 3"
-    ranks = weighted(data, tmp_path, f"{flags} --ddp-backend {backend} --momentum 0", ranks=2)
-    single = weighted(data, tmp_path, f"{flags} --update-freq 2 --momentum 0")
+    ranks = weighted(data, tmp_path, f"{flags} --ddp-backend {backend} --optimizer sgd", ranks=2)
+    single = weighted(data, tmp_path, f"{flags} --update-freq 2 --optimizer sgd")
     assert_ranks_agree(ranks)
     assert_same_weights(ranks.weights, single.weights)
     assert_same_log(ranks, single, ["train_inner", "train"])

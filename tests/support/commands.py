@@ -26,7 +26,7 @@ ENCODER = (
 TRANSFORMER = f"--arch transformer {ENCODER} {DECODER}"
 # Adam would blow rounding errors up to full-size steps wherever a gradient is exactly zero.
 TRAINING = (
-    "--cpu --optimizer sgd --momentum 0.9 --lr 0.05 --batch-size 8 --num-workers 0 "
+    "--cpu --optimizer nag --lr 0.05 --batch-size 8 --num-workers 0 "
     "--required-batch-size-multiple 1 --log-format json --log-interval 1 --no-epoch-checkpoints "
     "--distributed-backend gloo"
 )
