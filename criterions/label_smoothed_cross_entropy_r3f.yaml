@@ -4,6 +4,7 @@
 hydra:
   run:
     dir: .
+  output_subdir: null
 
 common:
   user_dir: ${fairseq_ext:user_dir}

@@ -40,9 +40,9 @@ class Teacher:
         cfg = state["cfg"]
         try:
             teacher_task = tasks.setup_task(cfg.task)
-        except FileNotFoundError as error:
+        except Exception as error:  # the translation task raises nothing narrower
             raise ValueError(
-                f"the teacher's dictionaries are not in {cfg.task.data} ({error}); "
+                f"cannot read the teacher's dictionaries from {cfg.task.data} ({error}); "
                 "give the folder that has them as --teacher-data"
             ) from None
         _check_dictionaries(teacher_task, task, path)

@@ -130,7 +130,7 @@ def _aggregate_logging_outputs(
 def _state_dict(trainer: Any, criterion: TrainerListener, original: Any) -> Any:
     state = original()
     if criterion._stored_state:
-        state["extra_state"][_STATE_KEY] = criterion._stored_state
+        state["extra_state"][_STATE_KEY] = {**criterion._stored_state, "version": 1}
     return state
 
 

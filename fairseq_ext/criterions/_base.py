@@ -112,7 +112,7 @@ class Criterion(FairseqCriterion, trainer_adapter.TrainerListener):
     def _run_update(self, trainer: Any, update: Callable[[], Any]) -> Any:
         if self._monitor is None:
             return update()
-        state = self._stored_state.setdefault("running_statistics", {"version": 1})
+        state = self._stored_state.setdefault("running_statistics", {})
         return self._monitor.run(trainer, update, state, self._epoch)
 
     def _sync(self, trainer: Any, logging_outputs: list[Any], sync: Callable[..., Any]) -> Any:

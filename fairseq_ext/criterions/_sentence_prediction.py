@@ -103,6 +103,11 @@ class SentencePredictionCriterion(Criterion):
         head = self.cfg.classification_head_name
         if head not in getattr(model, "classification_heads", ()):
             raise ValueError(f"{type(model).__name__} has no classification head named {head!r}")
+        settings = getattr(model, "args", None)
+        if any(getattr(settings, f"{part}_reg_scale_factor", 0) for part in ("mha", "ffn")):
+            raise ValueError(
+                "--mha-reg-scale-factor and --ffn-reg-scale-factor need --criterion sentence_prediction"
+            )
         return model(**net_input, features_only=True, classification_head_name=head)[0].float()
 
     def _regress(self, outputs: Tensor, target: Tensor) -> Values:

@@ -3,20 +3,20 @@
 The formulas and the statistics are those of `_softmax` and `_two_view`.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def _probabilities(row: Any, columns: Any, inside: Any, peak: Any, total: Any) -> Any:
+def _probabilities(
+    row: tl.tensor, columns: tl.tensor, inside: tl.tensor, peak: tl.tensor, total: tl.tensor
+) -> tuple:
     shifted = tl.load(row + columns, mask=inside, other=float("-inf")).to(tl.float32) - peak
     return shifted, tl.exp(shifted) / tl.maximum(total, 1.0)
 
 
 @triton.jit
-def _gap(shifted_a: Any, shifted_b: Any) -> Any:
+def _gap(shifted_a: tl.tensor, shifted_b: tl.tensor) -> tl.tensor:
     # Equal also where both are -inf, whose difference would be NaN.
     equal = shifted_a == shifted_b
     return tl.where(equal, 0.0, shifted_a) - tl.where(equal, 0.0, shifted_b)
@@ -24,12 +24,12 @@ def _gap(shifted_a: Any, shifted_b: Any) -> Any:
 
 @triton.jit
 def measure_softmax(
-    tile: Any,
-    width: Any,
-    peaks: Any,
-    bests: Any,
-    totals: Any,
-    spreads: Any,
+    tile: tl.tensor,
+    width: tl.tensor,
+    peaks: tl.tensor,
+    bests: tl.tensor,
+    totals: tl.tensor,
+    spreads: tl.tensor,
     SMOOTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -62,13 +62,13 @@ def measure_softmax(
 
 @triton.jit
 def measure_divergence(
-    tile: Any,
-    width: Any,
-    height: Any,
-    peaks: Any,
-    totals: Any,
-    kls: Any,
-    mean_gaps: Any,
+    tile: tl.tensor,
+    width: tl.tensor,
+    height: tl.tensor,
+    peaks: tl.tensor,
+    totals: tl.tensor,
+    kls: tl.tensor,
+    mean_gaps: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     a = tl.program_id(0).to(tl.int64)
@@ -92,17 +92,17 @@ def measure_divergence(
 
 @triton.jit
 def write_gradient(
-    tile: Any,
-    width: Any,
-    height: Any,
-    peaks: Any,
-    totals: Any,
-    levels: Any,
-    kl_upstreams: Any,
-    scored_upstreams: Any,
-    target_columns: Any,
-    on: Any,
-    off: Any,
+    tile: tl.tensor,
+    width: tl.tensor,
+    height: tl.tensor,
+    peaks: tl.tensor,
+    totals: tl.tensor,
+    levels: tl.tensor,
+    kl_upstreams: tl.tensor,
+    scored_upstreams: tl.tensor,
+    target_columns: tl.tensor,
+    on: tl.tensor,
+    off: tl.tensor,
     VIEWS: tl.constexpr,
     SCORED: tl.constexpr,
     BLOCK: tl.constexpr,

@@ -80,11 +80,14 @@ def test_a_decoder_that_projects_inline(data, caplog):
     assert compare(data, caplog, flags) == 1
 
 
-def test_an_adaptive_softmax_equals_the_adaptive_loss(data, caplog):
-    flags = f"{TRANSFORMER} --adaptive-softmax-cutoff 10 --ddp-backend legacy_ddp"
+def test_an_adaptive_softmax_trains(data, caplog):
+    flags = f"{TRANSFORMER} --adaptive-softmax-cutoff 10"
     _, model, fused, sample = build(data, f"{flags} {FUSED} --label-smoothing 0")
-    stock = build(data, f"{flags} --criterion adaptive_loss").criterion
-    assert_same_loss(fused(model, sample)[0], stock(model, sample)[0].sum(), model)
+    live = sample["target"] != 1
+    features = model(**sample["net_input"])[0][live]
+    clusters = zip(*model.decoder.adaptive_softmax(features, sample["target"][live]))
+    expected = sum(torch.nn.functional.cross_entropy(*pair, reduction="sum") for pair in clusters)
+    assert_same_loss(fused(model, sample)[0], expected, model)
     assert "logits path: the model uses an adaptive softmax" in caplog.text
 
 

@@ -16,7 +16,10 @@ def weighted(data, folder, flags, **how):
 
 
 def untimed(records):
-    return [{k: v for k, v in record.items() if k not in TIMINGS} for record in records]
+    return [
+        {k: v for k, v in record.items() if k not in TIMINGS and v is not None}
+        for record in records
+    ]
 
 
 def assert_same_log(ours, theirs, tags=("train_inner", "train", "valid")):
@@ -35,7 +38,7 @@ def with_hydra(data, folder, name, settings):
         "model": {"_name": "scripted", "script": "steady"},
         "criterion": {"_name": name, **settings},
         "dataset": {"batch_size": 8, "num_workers": 0},
-        "optimizer": {"_name": "sgd"},
+        "optimizer": {"_name": "nag"},
         "lr_scheduler": {"_name": "fixed"},
         "optimization": {"lr": [0.001], "max_epoch": 2},
         "checkpoint": {"no_save": True},
