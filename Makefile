@@ -6,16 +6,17 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: venv demo test lint bench gpu-check
+.PHONY: venv demo test lint bench gpu-check check-installs
 
 venv: $(READY)
 
 # pip 24.1 and later refuse the metadata of omegaconf 2.0, which fairseq 0.12.2 requires.
 $(READY): pyproject.toml setup.py
+	@echo "Setting up $(VENV). The first time, this compiles fairseq and takes a few minutes."
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install "pip<24.1" wheel
-	$(BIN)/python -m pip show -q torch 2>/dev/null || $(BIN)/python -m pip install "$(TORCH)" numpy
-	$(BIN)/python -m pip install -e ".[dev]" \
+	$(BIN)/python -m pip install -q "pip<24.1" wheel
+	$(BIN)/python -m pip show -q torch 2>/dev/null || $(BIN)/python -m pip install -q "$(TORCH)" numpy
+	$(BIN)/python -m pip install -q -e ".[dev]" \
 		"torch==$$($(BIN)/python -c 'from importlib.metadata import version; print(version("torch"))')"
 	touch $@
 
@@ -32,6 +33,10 @@ bench: $(READY)
 # Installs nothing: any Python with torch and Triton will do.
 gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+
+check-installs: $(READY)
+	$(BIN)/python -m pip install -q uv
+	$(BIN)/python -m tests.installs $(ONLY)
 
 lint: $(READY)
 	$(BIN)/ruff check .

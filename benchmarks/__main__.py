@@ -11,9 +11,11 @@ from benchmarks import (
     contrastive,
     heads,
     overhead,
+    plot,
     report,
     roberta,
     sharded,
+    startup,
     training,
 )
 
@@ -23,6 +25,7 @@ BENCHMARKS: dict[str, tuple[Callable[..., str], str | None]] = {
     "r3f": (heads.r3f, None),
     "rdrop": (heads.rdrop, None),
     "distillation": (heads.distillation, None),
+    "start-up": (startup.hook, None),
     "scaling": (heads.scaling, None),
     "sharded": (sharded.memory, None),
     "contrastive": (contrastive.loss, None),
@@ -60,6 +63,8 @@ def main() -> None:
         print(text, flush=True)
         if args.publish:
             report.publish(name, text)
+    if args.publish and (not args.names or {"cross-entropy", "r3f"} & set(args.names)):
+        plot.draw()
 
 
 if __name__ == "__main__":

@@ -6,11 +6,8 @@ import argparse
 import importlib.util
 import itertools
 from functools import partial
-from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from benchmarks import contenders
 from benchmarks.contenders import SMOOTHING, Problem, step_of
@@ -18,54 +15,15 @@ from benchmarks.harness import Contender, Step, compare
 from benchmarks.report import OURS, ratio_table
 from fairseq_ext import functional
 from fairseq_ext.functional._backends import triton_obstacle
-
-BACKENDS = ("torch", "triton")
-# By how much our error may exceed the plain formula's in the same dtype, relative to the result.
-ALLOWANCE = {torch.float32: 5e-4, torch.float16: 1e-3, torch.bfloat16: 1e-2}
-
-
-def _plain(views: list[Tensor], weight: Tensor, target: Tensor) -> Tensor:
-    wide = torch.promote_types(weight.dtype, torch.float32)
-    a, *others = (F.linear(view, weight).to(wide).log_softmax(-1) for view in views)
-    losses = F.cross_entropy(a, target, label_smoothing=SMOOTHING, reduction="none")
-    for b in others:
-        losses = losses + ((a.exp() - b.exp()) * (a - b)).sum(-1) * (target >= 0)
-    return losses.sum()
-
-
-def _fused(views: list[Tensor], weight: Tensor, target: Tensor, **options: Any) -> Tensor:
-    options["label_smoothing"] = SMOOTHING
-    if len(views) == 1:
-        return functional.linear_cross_entropy(views[0], weight, target, **options).loss.sum()
-    return functional.linear_two_view_loss(
-        views[0], views[1], weight, target, kl_weight=1, **options
-    ).loss.sum()
-
-
-def _results(loss: Any, inputs: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in inputs[:-1]]
-    value = loss(leaves[:-1], leaves[-1], inputs[-1])
-    return [value.detach(), *torch.autograd.grad(value, leaves)]
+from fairseq_ext.functional._self_check import ALLOWANCE, agrees_with_plain
 
 
 def parity(device: str, tokens: int, vocabularies: tuple[int, ...]) -> bool:
     passed = True
-    for vocab, dtype, views in itertools.product(vocabularies, ALLOWANCE, (1, 2)):
-        inputs = Problem(tokens, 32, vocab, 0.2, dtype, device).inputs(views)
-        exact, naive = _results(_plain, inputs, torch.float64), _results(_plain, inputs, dtype)
-        for backend, reduction in itertools.product(BACKENDS, ("sum", "none")):
-            loss = partial(_fused, backend=backend, reduction=reduction, tile_rows=tokens // 2)
-            right = all(
-                (got - want).abs().max()
-                <= (plain - want).abs().max() + ALLOWANCE[dtype] * want.abs().max()
-                for got, want, plain in zip(
-                    _results(loss, inputs, dtype), exact, naive, strict=True
-                )
-            )
-            print(
-                f"{'ok  ' if right else 'FAIL'} {backend} {dtype} V={vocab} views={views} {reduction}"
-            )
-            passed &= right
+    for vocab, dtype, backend in itertools.product(vocabularies, ALLOWANCE, ("torch", "triton")):
+        right = agrees_with_plain(device, dtype, backend, tokens, vocab)
+        print(f"{'ok  ' if right else 'FAIL'} {backend} {dtype} V={vocab}")
+        passed &= right
     return passed
 
 

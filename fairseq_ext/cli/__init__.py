@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..files import InputError
-from . import classification
+from . import classification, doctor
 
 
 def _print_user_dir(_: argparse.Namespace) -> None:
@@ -23,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     user_dir = commands.add_parser("user-dir", help="print the path to pass as --user-dir")
     user_dir.set_defaults(run=_print_user_dir)
+    commands.add_parser("doctor", help="check the installation").set_defaults(run=doctor.run)
     classification.add_commands(commands)
     args = parser.parse_args(argv)
     logging.basicConfig(format="%(levelname)s: %(message)s", level=logging.WARNING)

@@ -33,10 +33,15 @@ REPAIRS = (
     Repair("ddp-on-cpu", (distributed.DDP_MODULE,), distributed.allow_ddp_on_cpu),
     Repair("ddp-unused-copies", (distributed.DDP_MODULE,), distributed.hide_unused_copies),
     Repair("gather-on-cpu", ("fairseq.distributed.utils",), distributed.allow_gather_on_cpu),
+    Repair("hydra-plugins", ("hydra.core.plugins",), hydra.load_plugins_by_import),
     Repair("hydra-errors", ("hydra._internal.utils",), hydra.show_real_error),
     Repair("hydra-legacy-models", ("fairseq.dataclass.initialize",), hydra.default_base_layers),
 )
-DATACLASS_DEFAULTS = "dataclass-defaults"
+# Repairs that last only while a module is imported, each with the first Python that needs it.
+WHILE_IMPORTING = {
+    "dataclass-defaults": ((3, 11), python_versions.hashable_dataclasses),
+    "typing-io": ((3, 13), python_versions.typing_io),
+}
 
 
 def _enabled(name: str) -> bool:
@@ -54,9 +59,10 @@ def install() -> None:
     if watch.installed:
         return
     watch.installed = True
-    if _enabled(DATACLASS_DEFAULTS) and sys.version_info >= (3, 11):
-        watch.while_importing = python_versions.hashable_dataclasses
-        after_import("fairseq", lambda _: watch.applied.add(DATACLASS_DEFAULTS))
+    for name, (since, context) in WHILE_IMPORTING.items():
+        if _enabled(name) and sys.version_info >= since:
+            watch.while_importing.append(context)
+            watch.applied.add(name)
     after_import("fairseq", presets.register_user_dir)
     for repair in REPAIRS:
         if _enabled(repair.name):

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
+import sys
 from functools import wraps
 from types import ModuleType
 from typing import Any
+
+from .imports import Overlay
 
 
 def show_real_error(module: ModuleType) -> bool:
@@ -36,4 +40,25 @@ def default_base_layers(module: ModuleType) -> bool:
             cfg.model.base_layers = 0
 
     vars(module)["add_defaults"] = add_all_defaults
+    return True
+
+
+class _OldImporter:
+    def find_module(self, name: str) -> _OldImporter:
+        return self
+
+    def load_module(self, name: str) -> ModuleType:
+        return importlib.import_module(name)
+
+
+def load_plugins_by_import(module: ModuleType) -> bool:
+    """Hydra 1.0 loads its plug-ins through `find_module`, which Python 3.12 removed."""
+    if sys.version_info < (3, 12):
+        return False
+    walk = module.pkgutil.walk_packages
+
+    def walk_packages(*args: Any, **kwargs: Any) -> list[tuple[Any, str, bool]]:
+        return [(_OldImporter(), name, is_package) for _, name, is_package in walk(*args, **kwargs)]
+
+    vars(module)["pkgutil"] = Overlay(module.pkgutil, walk_packages=walk_packages)
     return True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -34,7 +34,7 @@ class Watcher:
     def __init__(self) -> None:
         self.installed = False
         self.applied: set[str] = set()
-        self.while_importing: Callable[[], AbstractContextManager[None]] = nullcontext
+        self.while_importing: list[Callable[[], AbstractContextManager[None]]] = []
         self._actions: dict[str, list[Callable[[ModuleType], object]]] = {}
         self._searching: set[str] = set()
 
@@ -62,7 +62,9 @@ class Watcher:
     def execute(self, loader: Any, module: Any) -> None:
         # Resource readers look the loader's class up, so the module must carry the real one.
         module.__loader__ = module.__spec__.loader = loader
-        with self.while_importing():
+        with ExitStack() as repairs:
+            for repair in self.while_importing:
+                repairs.enter_context(repair())
             loader.exec_module(module)
         for action in self._actions.pop(module.__name__, ()):
             action(module)

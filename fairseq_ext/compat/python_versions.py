@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -34,3 +35,18 @@ def hashable_dataclasses() -> Iterator[None]:
         yield
     finally:
         vars(dataclasses)["_process_class"] = original
+
+
+@contextmanager
+def typing_io() -> Iterator[None]:
+    """Inside this block `typing.io` exists. Python 3.13 removed it, and hydra's parser imports it."""
+    import typing
+
+    if "typing.io" in sys.modules:
+        yield
+        return
+    sys.modules["typing.io"] = typing
+    try:
+        yield
+    finally:
+        del sys.modules["typing.io"]

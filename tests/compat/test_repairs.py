@@ -7,35 +7,46 @@ import pytest
 
 from fairseq_ext import compat
 from tests.support.commands import TRAINING, TRANSFORMER, USER_DIR, execute, run, train
+from tests.support.models import LANGUAGE_MODEL
 
 STOCK = "--criterion label_smoothed_cross_entropy --max-update 3"
-TWO_RANKS = "torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 --no-python"
 NUMPY = (
     "from fairseq.data.data_utils import compute_mask_indices as mask;"
     "mask((2, 50), None, 0.3, 3, no_overlap=True);"
     "import torch; from fairseq.modules import DynamicCRF; tokens = torch.ones(2, 3).long();"
     "DynamicCRF(8, 2, 4)(torch.rand(2, 3, 8), tokens, tokens.bool())"
 )
-DDP = f"{TWO_RANKS} fairseq-train {{data}} {TRAINING} {TRANSFORMER} {STOCK} --no-save"
-MODEL = "{_name: transformer, encoder_layers: 1, decoder_layers: 1, encoder_embed_dim: 16, decoder_embed_dim: 16}"
+DDP = f"train {{data}} {TRAINING} {TRANSFORMER} {STOCK} --no-save"
+GENERATE = "generate {data} --path {checkpoint} --cpu"
+MODEL = (
+    "{_name: transformer, encoder_layers: 1, decoder_layers: 1, "
+    "encoder_embed_dim: 16, decoder_embed_dim: 16}"
+)
+# The command, its number of ranks, and how it fails.
 WITHOUT = {
-    "hydra-legacy-models": ("fairseq-hydra-train {hydra}2", "not supported between instances"),
-    "dataclass-defaults": ("python -c 'import fairseq'", "mutable default"),
-    "safe-checkpoints": ("fairseq-generate {data} --path {checkpoint}", "Weights only load failed"),
-    "better-transformer": ("fairseq-generate {data} --path {checkpoint}", "Mask Type should be"),
-    "numpy-aliases": (f"python -c '{NUMPY}'", "has no attribute 'int'"),
-    "ddp-on-cpu": (DDP, "device_ids and output_device arguments only work"),
-    "ddp-unused-copies": (DDP, "Expected to have finished reduction"),
+    "dataclass-defaults": (GENERATE, 1, "mutable default"),
+    "typing-io": (GENERATE, 1, "No module named 'typing.io'"),
+    "hydra-plugins": (DDP, 1, "find_module"),
+    "safe-checkpoints": (GENERATE, 1, "Weights only load failed"),
+    "better-transformer": (GENERATE, 1, "Mask Type should be"),
+    "numpy-aliases": (f"train {{data}}/lm {TRAINING} {LANGUAGE_MODEL}", 1, "no attribute 'compat'"),
+    "ddp-on-cpu": (DDP, 2, "device_ids and output_device arguments only work"),
+    "ddp-unused-copies": (DDP, 2, "Expected to have finished reduction"),
     "gather-on-cpu": (
-        f"{TWO_RANKS} fairseq-validate {{data}} --path {{checkpoint}} --cpu --batch-size 8 "
-        "--task translation --distributed-backend gloo",
+        "validate {data} --path {checkpoint} --task translation --cpu --batch-size 8 "
+        "--distributed-backend gloo",
+        2,
         "torch.cuda.ByteTensor",
     ),
     "hydra-errors": (
-        "fairseq-hydra-train dataset.batch_size=many",
+        "hydra-train dataset.batch_size=many",
+        1,
         "unexpected keyword argument 'etype'",
     ),
+    "hydra-legacy-models": ("hydra-train {hydra}2", 1, "not supported between instances"),
 }
+SINCE = {"dataclass-defaults": (3, 11), "hydra-plugins": (3, 12), "typing-io": (3, 13)}
+NEEDED_HERE = [name for name in WITHOUT if sys.version_info >= SINCE.get(name, ())]
 
 
 @pytest.fixture(scope="module")
@@ -48,15 +59,16 @@ def checkpoint(data, tmp_path_factory):
 def test_every_repair_is_covered():
     import fairseq.models.speech_to_text  # noqa: F401
 
-    assert compat.repairs_in_force() == sorted(WITHOUT)
+    assert compat.repairs_in_force() == sorted(NEEDED_HERE)
 
 
-@pytest.mark.parametrize("repair", WITHOUT)
+@pytest.mark.parametrize("repair", NEEDED_HERE)
 def test_fails_without_the_repair(repair, data, checkpoint, tmp_path):
-    command, symptom = WITHOUT[repair]
+    command, ranks, symptom = WITHOUT[repair]
     command = command.format(data=data, checkpoint=checkpoint, hydra=hydra_options(data, tmp_path))
-    result = execute(command, env={compat.SWITCH: repair}, cwd=tmp_path, check=False)
-    assert result.returncode and symptom in result.stdout
+    failed = run(*command.split(maxsplit=1), ranks=ranks, env={compat.SWITCH: repair}, check=False)
+    assert all(outcome.code for outcome in failed.outcomes)
+    assert any(symptom in outcome.output for outcome in failed.outcomes)
 
 
 def test_interactive(data, checkpoint):

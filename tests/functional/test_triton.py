@@ -71,7 +71,7 @@ def test_shards():
 
 def test_the_parity_part_of_gpu_check(capsys):
     assert parity(DEVICE, 6, (37,))
-    assert capsys.readouterr().out.count("ok   triton") == 12
+    assert capsys.readouterr().out.count("ok   triton") == 3
 
 
 def compile_all(capability):

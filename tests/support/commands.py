@@ -32,7 +32,22 @@ TRAINING = (
 )
 
 
+def forget_fairseq():
+    """Undo this process's imports of fairseq, so that the start-up hook acts on new ones."""
+    from omegaconf import OmegaConf
+
+    OmegaConf.clear_resolvers()
+    for name in [name for name in sys.modules if name.lstrip("_").startswith(("fairseq", "hydra"))]:
+        del sys.modules[name]
+    sys.meta_path[:] = [
+        finder for finder in sys.meta_path if not hasattr(finder, "is_fairseq_ext_watcher")
+    ]
+    importlib.import_module("_fairseq_ext_hook")
+
+
 def _entry_point(command, words, kill_at):
+    if "FAIRSEQ_EXT_NO_REPAIRS" in os.environ:
+        forget_fairseq()
     from fairseq.trainer import Trainer
 
     trainers, train_step = [], Trainer.train_step

@@ -1,0 +1,144 @@
+"""`fairseq-ext doctor`: what is installed, whether it works, and how to fix it if not."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import platform
+import sys
+from collections.abc import Callable
+from importlib import metadata
+
+from .. import compat
+
+_PACKAGES = (
+    "fairseq-ext",
+    "fairseq",
+    "torch",
+    "numpy",
+    "hydra-core",
+    "omegaconf",
+    "triton",
+    "transformers",
+)
+_REINSTALL = 'in a checkout of fairseq-ext, run: pip install "pip<24.1" && pip install .'
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "absent"
+
+
+def _versions() -> str:
+    return ", ".join(
+        [f"Python {platform.python_version()}", *(f"{p} {_version(p)}" for p in _PACKAGES)]
+    )
+
+
+def _hook() -> str:
+    if "_fairseq_ext_hook" not in sys.modules:
+        raise RuntimeError("it did not run, so fairseq's own commands get no repairs")
+    return "ran at start-up"
+
+
+def _switch() -> str:
+    if os.environ.get(compat.SWITCH):
+        raise RuntimeError(f"{compat.SWITCH}={os.environ[compat.SWITCH]} turns repairs off")
+    return "none is turned off"
+
+
+def _fairseq() -> str:
+    fairseq = importlib.import_module("fairseq")
+    if fairseq.__version__ != "0.12.2":
+        raise RuntimeError(f"version {fairseq.__version__} is installed, not 0.12.2")
+    return f"imports from {os.path.dirname(str(fairseq.__file__))}"
+
+
+def _extensions() -> str:
+    importlib.import_module("fairseq.data.data_utils_fast")
+    return "fairseq's compiled parts load"
+
+
+def _repairs() -> str:
+    for repair in compat.REPAIRS:
+        importlib.import_module(repair.modules[0])
+    names = compat.repairs_in_force()
+    unsafe = (
+        "" if "safe-checkpoints" in names else " (checkpoints load as this torch does by default)"
+    )
+    return ", ".join(names) + unsafe
+
+
+def _criterions() -> str:
+    from fairseq.criterions import CRITERION_REGISTRY
+
+    return ", ".join(
+        name
+        for name, cls in CRITERION_REGISTRY.items()
+        if cls.__module__.startswith("fairseq_ext.")
+    )
+
+
+def _devices() -> str:
+    import torch
+    import torch.distributed as dist
+
+    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    backends = [b for b in ("gloo", "nccl") if dist.is_available() and dist.is_backend_available(b)]
+    return f"{', '.join(['CPU', *gpus])}; ranks can use {', '.join(backends) or 'nothing'}"
+
+
+def _losses() -> str:
+    import torch
+
+    from ..functional._backends import triton_obstacle
+    from ..functional._self_check import agrees_with_plain
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    obstacle = triton_obstacle(device)
+    backends = ["torch"] if obstacle else ["torch", "triton"]
+    dtypes = [torch.float32, torch.float16 if device == "cuda" else torch.bfloat16]
+    for backend in backends:
+        for dtype in dtypes:
+            if not agrees_with_plain(device, dtype, backend, tokens=16, vocab=1500):
+                raise RuntimeError(f"the {backend} back end is wrong in {dtype} on {device}")
+    left_out = f"; triton not checked: {obstacle}" if obstacle else ""
+    return f"fused equals plain on {device} with {' and '.join(backends)}{left_out}"
+
+
+# The name, the check, whether it needs fairseq, and the fix if it raises.
+_CHECKS: tuple[tuple[str, Callable[[], str], bool, str], ...] = (
+    ("versions", _versions, False, _REINSTALL),
+    ("hook", _hook, False, _REINSTALL),
+    ("switch", _switch, False, f"unset {compat.SWITCH}"),
+    ("fairseq", _fairseq, False, f"mend any problem above; else, {_REINSTALL}"),
+    (
+        "extensions",
+        _extensions,
+        True,
+        "run: pip install --force-reinstall --no-deps --no-cache-dir fairseq==0.12.2",
+    ),
+    ("repairs", _repairs, True, _REINSTALL),
+    ("criterions", _criterions, True, _REINSTALL),
+    ("devices", _devices, False, "install a build of torch that suits this machine"),
+    ("losses", _losses, False, "do not train with this device and back end; report this output"),
+)
+
+
+def run(_: argparse.Namespace) -> int:
+    failed = []
+    for name, check, needs_fairseq, fix in _CHECKS:
+        if needs_fairseq and "fairseq" in failed:
+            print(f"skipped  {name}: needs fairseq")
+            continue
+        try:
+            print(f"ok       {name}: {check()}", flush=True)
+        except Exception as error:  # a broken install can raise anything
+            failed.append(name)
+            print(
+                f"PROBLEM  {name}: {type(error).__name__}: {error}\n         fix: {fix}", flush=True
+            )
+    return 1 if failed else 0

@@ -1,0 +1,34 @@
+import sys
+
+from fairseq_ext.cli import main
+from tests.support.commands import USER_DIR, execute, forget_fairseq
+from tests.support.processes import launch
+
+
+def test_user_dir():
+    assert execute("fairseq-ext user-dir").stdout == f"{USER_DIR}\n"
+
+
+def test_help_imports_no_torch():
+    output = execute("fairseq-ext --help", env={"PYTHONPROFILEIMPORTTIME": "1"}).stdout
+    assert "doctor" in output and "argparse" in output and "torch" not in output
+
+
+def test_doctor_on_a_sound_installation(capsys):
+    assert main(["doctor"]) == 0
+    output = capsys.readouterr().out
+    for fact in ("fairseq 0.12.2", "safe-checkpoints", "fused_rdrop", "gloo", "fused equals plain"):
+        assert fact in output
+
+
+def doctor_without_fairseq():
+    forget_fairseq()
+    sys.modules["fairseq"] = None
+    return main(["doctor"])
+
+
+def test_doctor_runs_when_fairseq_does_not_import():
+    (outcome,) = launch(doctor_without_fairseq, env={"FAIRSEQ_EXT_NO_REPAIRS": "1"})
+    assert outcome.value == 1
+    for line in ("PROBLEM  fairseq", "fix: unset FAIRSEQ_EXT_NO_REPAIRS", "ok       losses"):
+        assert line in outcome.output

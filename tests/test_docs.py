@@ -1,0 +1,131 @@
+"""The manual is true: its commands and snippets run, its links lead somewhere, its flags exist."""
+
+import dataclasses
+import importlib
+import os
+import re
+import runpy
+import shlex
+import string
+import sys
+
+import pytest
+from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
+
+import fairseq_ext.criterions  # noqa: F401
+from tests.support.commands import ROOT, USER_DIR
+from tests.support.processes import assert_success, launch
+
+PAGES = sorted(
+    str(path.relative_to(ROOT))
+    for pattern in ("README.md", "docs/*.md", "criterions/*.md", "examples/*/README.md")
+    for path in ROOT.glob(pattern)
+)
+OURS = sorted(
+    name for name, cls in CRITERION_REGISTRY.items() if cls.__module__.startswith("fairseq_ext.")
+)
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def run_program(words, folder):
+    os.chdir(folder)
+    if "-m" in words[:2]:
+        sys.argv = words[words.index("-m") + 1 :]
+        return runpy.run_module(sys.argv[0], run_name="__main__") and None
+    sys.argv = words
+    if words[0] == "fairseq-ext":
+        sys.exit(importlib.import_module("fairseq_ext.cli").main())
+    name = words[0].removeprefix("fairseq-").replace("-", "_")
+    return importlib.import_module(f"fairseq_cli.{name}").cli_main()
+
+
+def run_command(words, folder):
+    """`torchrun` itself is tested elsewhere; here its ranks are started more cheaply."""
+    ranks, env = 1, {}
+    if words[0] == "torchrun":
+        ranks = int(words[words.index("--nproc-per-node") + 1])
+        words = (
+            words[words.index("-m") :] if "-m" in words else words[words.index("--no-python") + 1 :]
+        )
+        env = {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
+    assert_success(launch(run_program, words, folder, ranks=ranks, env=env))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")])
+def test_commands_run(page, data, tables, teacher, tmp_path):
+    for name in ("criterions", "examples"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    variables = {
+        "DATA": tables / "data" if "sentence_prediction" in page else data,
+        "TEXT": data.parent,
+        "SRC": "src",
+        "TGT": "tgt",
+        "TABLES": tables,
+        "CLASSES": 3,
+        "TEACHER": teacher,
+        "OUT": tmp_path / "out",
+        "UPDATES": 2,
+    }
+    script = (
+        "".join(blocks(page, "sh"))
+        .replace("\\\n", " ")
+        .replace("$(fairseq-ext user-dir)", str(USER_DIR))
+    )
+    for line in string.Template(script).substitute(variables).splitlines():
+        words = shlex.split(line, comments=True)
+        if words[0] == "make":
+            assert re.search(rf"^{words[1]}:", (ROOT / "Makefile").read_text(), re.MULTILINE)
+        elif words[0] not in ("pip", "uv"):  # `make check-installs` runs these
+            run_command(words, tmp_path)
+    if "train " in script:
+        assert list(tmp_path.glob("out*/**/checkpoint_last.pt")) or list(
+            tmp_path.glob("out/*/.metadata")
+        )
+    if page == "docs/classification.md":
+        assert_success(launch(run_snippets, page, tmp_path))
+
+
+def run_snippets(page, folder):
+    os.chdir(folder)
+    exec("\n".join(blocks(page, "python")), {"__name__": __name__})
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "python") and p != "docs/classification.md"]
+)
+def test_snippets_run(page, tmp_path):
+    assert_success(launch(run_snippets, page, tmp_path))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_catalogue_is_complete():
+    assert sorted(path.stem for path in ROOT.glob("criterions/*.yaml")) == OURS
+    for name in OURS:
+        assert f"--config-name {name} " in "".join(blocks(f"criterions/{name}.md", "sh"))
+        assert f"criterions/{name}.md" in (ROOT / "README.md").read_text()
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_a_page_lists_its_dataclass(name):
+    rows = re.findall(
+        r"^\| `--([\w-]+)` \| (\S+) \|", (ROOT / f"criterions/{name}.md").read_text(), re.MULTILINE
+    )
+    assert dict(rows) == {
+        field.name.replace("_", "-"): {"None": "none", "False": "off"}.get(
+            str(field.default), str(field.default)
+        )
+        for field in dataclasses.fields(CRITERION_DATACLASS_REGISTRY[name])
+        if "help" in field.metadata
+    }
