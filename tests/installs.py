@@ -60,7 +60,8 @@ def check(name, sources, folder):
     )
     run("fairseq-ext doctor")
     run(
-        "fairseq-preprocess -s a -t b --trainpref text --validpref text --testpref text --destdir bin"
+        "fairseq-preprocess -s a -t b --trainpref text --validpref text --testpref text "
+        "--destdir bin"
     )
     assert "symm_kl" in run(f'{train} --user-dir "$(fairseq-ext user-dir)" --max-update 3')
     assert "H-0" in run(

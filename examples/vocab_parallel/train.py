@@ -89,7 +89,8 @@ def main() -> None:
         optimiser.step()
         if dist.get_rank() == 0 and (step % 10 == 0 or step == args.steps):
             print(
-                f"step {step} | loss {result.loss:.4f} | accuracy {result.correct / result.count:.3f}"
+                f"step {step} | loss {result.loss:.4f} | accuracy "
+                f"{result.correct / result.count:.3f}"
             )
         if step % 100 == 0 or step == args.steps:
             weights, moments = get_state_dict(model, optimiser)

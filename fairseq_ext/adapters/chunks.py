@@ -23,7 +23,8 @@ def encode_in_chunks(
     """
     if has_checkpointed_layers(model):
         raise ValueError(
-            "--gradient-cache-size already recomputes activations; leave out --checkpoint-activations"
+            "--gradient-cache-size already recomputes activations; leave out "
+            "--checkpoint-activations"
         )
 
     def encode(chosen: Tensor, _on_device: Tensor) -> Any:

@@ -70,7 +70,8 @@ def _check(name: str, config: Any, tokeniser: Any) -> None:
         )
     if tokeniser.mask_token_id is None or not 5 < len(tokeniser) <= config.vocab_size:
         raise InputError(
-            f"{name} has a tokeniser of {len(tokeniser)} tokens for {config.vocab_size} embeddings, "
+            f"{name} has a tokeniser of {len(tokeniser)} tokens for {config.vocab_size} "
+            "embeddings, "
             "or one without <mask>; save the model's own tokeniser beside it"
         )
     positions = getattr(config, "position_embedding_type", "absolute")
@@ -143,7 +144,10 @@ def import_hf(name: str, output: Path) -> None:
         if not model.config.tie_word_embeddings:
             architecture.append("--untie-weights-roberta")
         positions = model.config.max_position_embeddings - 2
-        flags = f"data --task masked_lm --criterion masked_lm --bpe gpt2 --tokens-per-sample {positions}"
+        flags = (
+            "data --task masked_lm --criterion masked_lm --bpe gpt2 --tokens-per-sample "
+            f"{positions}"
+        )
         args = options.parse_args_and_arch(
             options.get_training_parser(), flags.split() + architecture
         )

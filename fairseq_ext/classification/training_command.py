@@ -22,7 +22,10 @@ def training_command(
     else:
         folder, recorded = pretrained
         weights = ["--finetune-from-model", str(folder / "model.pt")]
-        model = f"{shlex.join(recorded['architecture'] + weights)} --max-positions {recorded['max_positions']}"
+        model = (
+            f"{shlex.join(recorded['architecture'] + weights)} --max-positions "
+            f"{recorded['max_positions']}"
+        )
         rate, batch, epochs = 2e-5, 16, 5
     # A small table needs more epochs to get enough updates.
     updates = max(200, epochs * math.ceil(manifest["rows"]["train"] / batch))
@@ -35,7 +38,8 @@ def training_command(
         f"--task sentence_prediction --criterion sentence_prediction_r3f {task}",
         "--init-token 0 --separator-token 2 --shorten-method truncate",
         model,
-        f"--optimizer adam --lr {rate} --lr-scheduler polynomial_decay --clip-norm 1 --batch-size {batch}",
+        f"--optimizer adam --lr {rate} --lr-scheduler polynomial_decay --clip-norm 1 "
+        f"--batch-size {batch}",
         f"--warmup-updates {updates // 16} --total-num-update {updates} --max-update {updates}",
         f"--best-checkpoint-metric {best} --maximize-best-checkpoint-metric",
         shlex.join(["--no-epoch-checkpoints", "--save-dir", f"{data}-checkpoints"]),

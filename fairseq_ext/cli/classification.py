@@ -91,7 +91,8 @@ def _predict(args: argparse.Namespace) -> None:
     if os.environ.get("RANK", "0") != "0":
         return
     print(
-        f"Wrote {summary.rows} rows to {args.output}: {summary.truncated} truncated, {summary.empty} empty"
+        f"Wrote {summary.rows} rows to {args.output}: {summary.truncated} truncated, "
+        f"{summary.empty} empty"
     )
     if summary.labels and (args.output_logits or args.output_prob):
         print("Order of logits and prob:", json.dumps(summary.labels, ensure_ascii=False))

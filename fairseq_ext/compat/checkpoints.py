@@ -52,8 +52,9 @@ def _fairseq_globals() -> list[tuple[Any, str]]:
     allowed += [
         (cls, f"{cls.__module__}.{cls.__name__}") for cls in (np.ndarray, np.dtype, *dtypes)
     ]
-    examples: tuple[Any, ...] = (np.zeros(0), np.float64(0))
-    for rebuild in (example.__reduce__()[0] for example in examples):
+    examples: list[Any] = [np.zeros(0), np.float64(0)]
+    for example in examples:
+        rebuild = example.__reduce__()[0]
         allowed += [
             (rebuild, f"numpy.{core}.multiarray.{rebuild.__name__}") for core in ("core", "_core")
         ]

@@ -39,7 +39,7 @@ def hashable_dataclasses() -> Iterator[None]:
 
 @contextmanager
 def typing_io() -> Iterator[None]:
-    """Inside this block `typing.io` exists. Python 3.13 removed it, and hydra's parser imports it."""
+    """Provide `typing.io`, which Python 3.13 removed and hydra's parser imports."""
     import typing
 
     if "typing.io" in sys.modules:

@@ -42,7 +42,8 @@ class Criterion(FairseqCriterion, trainer_adapter.TrainerListener):
         config_class = getattr(type(self), "__dataclass", CriterionConfig)
         if not issubclass(config_class or object, CriterionConfig):
             raise TypeError(
-                f"register {type(self).__name__} with dataclass=CriterionConfig, or a subclass of it"
+                f"register {type(self).__name__} with dataclass=CriterionConfig, or a "
+                "subclass of it"
             )
         check_flags(config_class, cfg)
         self.cfg = cfg

@@ -75,7 +75,8 @@ class ContrastiveCriterion(Criterion):
                 else type(first).__name__
             )
             raise ValueError(
-                f"--criterion contrastive needs the model to return a dict with {', '.join(needed)}; "
+                "--criterion contrastive needs the model to return a dict with "
+                f"{', '.join(needed)}; "
                 f"{type(model).__name__} returned {found}"
             )
         per_row = [key for key in ("a", "b", "pair_ids") if first.get(key) is not None]

@@ -67,7 +67,8 @@ class SentencePredictionCriterion(Criterion):
             for name in ("label_smoothing", "class_weights", "focal_gamma", "positive_label"):
                 if getattr(cfg, name):
                     raise ValueError(
-                        f"--{name.replace('_', '-')} is for classes; leave it out with --regression-target"
+                        f"--{name.replace('_', '-')} is for classes; leave it out with "
+                        "--regression-target"
                     )
             return
         names = class_names(task)
@@ -106,7 +107,8 @@ class SentencePredictionCriterion(Criterion):
         settings = getattr(model, "args", None)
         if any(getattr(settings, f"{part}_reg_scale_factor", 0) for part in ("mha", "ffn")):
             raise ValueError(
-                "--mha-reg-scale-factor and --ffn-reg-scale-factor need --criterion sentence_prediction"
+                "--mha-reg-scale-factor and --ffn-reg-scale-factor need --criterion "
+                "sentence_prediction"
             )
         return model(**net_input, features_only=True, classification_head_name=head)[0].float()
 

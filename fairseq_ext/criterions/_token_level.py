@@ -1,8 +1,8 @@
 """What the criterions with a label-smoothed loss per target token have in common."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from omegaconf import II
@@ -15,7 +15,7 @@ from ..functional._backends import BACKENDS, triton_obstacle
 from ..functional._cross_entropy import head_cross_entropy
 from ..functional._head import Head
 from ..functional._token_loss import Options
-from ..metrics import Mean, Perplexity, Ratio
+from ..metrics import Mean, Perplexity, Ratio, Statistic
 from ._base import Criterion, CriterionConfig, Sample, Values
 from ._flags import choice, flag, within
 
@@ -42,7 +42,7 @@ class Batch(NamedTuple):
 
 
 class TokenLevelCriterion(Criterion):
-    statistics = (
+    statistics: ClassVar[Sequence[Statistic]] = (
         Mean("loss", bits=True),
         Mean("nll_loss", per="ntokens", bits=True),
         Perplexity(),

@@ -49,7 +49,8 @@ def _row_counts(a: Tensor, b: Tensor, pair_ids: Tensor | None, group: Group) -> 
             raise ValueError(f"a and b must have shape [rows, dim], got {tuple(a.shape)}")
         if pair_ids is not None and (pair_ids.shape != (len(a),) or pair_ids.is_floating_point()):
             raise ValueError(
-                f"pair_ids must be {len(a)} integers, got {pair_ids.dtype} of shape {tuple(pair_ids.shape)}"
+                f"pair_ids must be {len(a)} integers, got {pair_ids.dtype} of shape "
+                f"{tuple(pair_ids.shape)}"
             )
     except ValueError as error:
         problem = error
@@ -88,7 +89,7 @@ class _Pairs:
     def score(
         self, objective: Objective, queries: Tensor, candidates: Tensor, bias: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The loss of this rank's `queries` against all ranks' `candidates`, and how many are right."""
+        """The loss of this rank's `queries` against all ranks' `candidates`, and the hits."""
         summed = self._reduction != "none"
         if not self.matches.candidates:
             nothing = (queries * candidates).sum(1, dtype=accumulation_dtype(queries.dtype))

@@ -1,4 +1,4 @@
-"""Per-tile maths of the contrastive losses: each row scores every candidate, and one is its match."""
+"""Per-tile maths of the contrastive losses: each row has one match among the candidates."""
 
 from __future__ import annotations
 

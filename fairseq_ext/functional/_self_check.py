@@ -52,7 +52,11 @@ def agrees_with_plain(
         (torch.randn(rows, 32, generator=generator) / 2).to(device, dtype)
         for rows in (vocab, tokens, tokens)
     ]
-    options = {"label_smoothing": _SMOOTHING, "backend": backend, "tile_rows": tokens // 2}
+    options: dict[str, Any] = {
+        "label_smoothing": _SMOOTHING,
+        "backend": backend,
+        "tile_rows": tokens // 2,
+    }
     for inputs in (tensors[:2], tensors):
         exact, naive = (
             _results(partial(_plain, target), inputs, d) for d in (torch.float64, dtype)

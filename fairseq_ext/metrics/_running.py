@@ -1,4 +1,4 @@
-"""Statistics of the latest updates, kept as plain data that any fairseq can carry in a checkpoint."""
+"""Statistics of the latest updates, as plain data that any fairseq can load."""
 
 from __future__ import annotations
 

@@ -44,7 +44,10 @@ def row_by_row(checkpoint):
 
 def test_the_command(checkpoint, tables, tmp_path, capsys):
     output = tmp_path / "out.tsv"
-    flags = f"--input {tables}/valid.csv --output {output} --output_logits --output-prob --max-tokens 50"
+    flags = (
+        f"--input {tables}/valid.csv --output {output} --output_logits --output-prob "
+        "--max-tokens 50"
+    )
     assert main(f"predict {checkpoint} {flags}".split()) == 0
     expected = row_by_row(checkpoint)
     assert output.read_text().startswith("label\tlogits\tprob\n")

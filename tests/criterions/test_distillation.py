@@ -8,7 +8,10 @@ from tests.support.commands import TRANSFORMER, assert_ranks_agree, assert_same_
 from tests.support.models import assert_same_loss, build
 from tests.support.references import kl, token_losses
 
-DISTILL = "--criterion fused_distillation --label-smoothing 0.1 --distill-alpha 0.3 --distill-temperature 2"
+DISTILL = (
+    "--criterion fused_distillation --label-smoothing 0.1 --distill-alpha 0.3 "
+    "--distill-temperature 2"
+)
 
 
 @pytest.mark.parametrize("prefix", [0, 1])
@@ -41,7 +44,10 @@ def test_a_teacher_with_another_dictionary_is_refused(data, teacher, tmp_path):
     other = shutil.copytree(data, tmp_path / "other")
     first, second, *rest = (other / "dict.tgt.txt").read_text().splitlines(keepends=True)
     (other / "dict.tgt.txt").write_text("".join([second, first, *rest]))
-    message = f"target dictionary: at index 4 it has '{first.split()[0]}' and the student has '{second.split()[0]}'"
+    message = (
+        f"target dictionary: at index 4 it has '{first.split()[0]}' and the student has "
+        f"'{second.split()[0]}'"
+    )
     with pytest.raises(ValueError, match=message):
         build(other, f"{TRANSFORMER} {DISTILL} --teacher-path {teacher}")
 

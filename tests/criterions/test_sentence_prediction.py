@@ -27,7 +27,10 @@ def test_lambda_zero_is_the_stock_criterion(tables):
 
 @pytest.mark.parametrize("weights", ["'very good=3,0=0.5'", "balanced"])
 def test_matches_the_plain_formula(tables, weights):
-    flags = f"--eps 0.5 --r3f-lambda 50 --label-smoothing 0.1 --focal-gamma 0.5 --class-weights {weights}"
+    flags = (
+        "--eps 0.5 --r3f-lambda 50 --label-smoothing 0.1 --focal-gamma 0.5 --class-weights "
+        f"{weights}"
+    )
     _, model, criterion, sample = build(tables / "data", f"{OURS} {flags}", sentences=12)
     torch.nn.init.normal_(model.classification_heads.sentence_classification_head.out_proj.weight)
     embedding = model.encoder.sentence_encoder.embed_tokens

@@ -111,7 +111,8 @@ def test_ranks_agree_with_one_process_and_any_statistic_can_pick_the_best(data, 
         run = train(
             data,
             tmp_path / best,
-            f"--criterion every_statistic --max-epoch 2 --lr 1e-4 --best-checkpoint-metric {best} {flags}",
+            "--criterion every_statistic --max-epoch 2 --lr 1e-4 "
+            f"--best-checkpoint-metric {best} {flags}",
             model="--arch scripted",
             user_dir=ROOT / "tests/support/scripted",
             ranks=ranks,
