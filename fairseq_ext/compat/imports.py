@@ -39,7 +39,7 @@ class Watcher:
         self._searching: set[str] = set()
 
     def after_import(self, name: str, action: Callable[[ModuleType], object]) -> None:
-        if name in sys.modules:
+        if sys.modules.get(name) is not None:
             action(sys.modules[name])
         else:
             self._actions.setdefault(name, []).append(action)

@@ -39,7 +39,7 @@ WITHOUT = {
         "torch.cuda.ByteTensor",
     ),
     "hydra-errors": (
-        "hydra-train dataset.batch_size=many",
+        "hydra-train {hydra}2 common.user_dir=/nowhere",
         1,
         "unexpected keyword argument 'etype'",
     ),
@@ -83,9 +83,11 @@ def test_numpy_aliases_stay_inside_fairseq():
     assert not hasattr(numpy, "float")
 
 
-def test_hydra_shows_the_real_error():
-    log = run("hydra-train", "dataset.batch_size=many", check=False).log
-    assert "'many' could not be converted to Integer" in log and "etype" not in log
+def test_hydra_shows_the_real_error(data, tmp_path):
+    log = run(
+        "hydra-train", f"{hydra_options(data, tmp_path)}2 common.user_dir=/nowhere", check=False
+    ).log
+    assert "FileNotFoundError: /nowhere" in log and "etype" not in log
 
 
 def hydra_options(data, tmp_path):

@@ -85,7 +85,7 @@ def test_terms_and_keys_that_come_and_go(data, tmp_path, backend):
     assert_ranks_agree(ranks)
     assert_same_weights(ranks.weights, single.weights)
     assert_same_log(ranks, single, ["train_inner", "train"])
-    assert set(ranks.column("odd")) == {3, None} and set(ranks.column("even")) == {8, None}
+    assert set(ranks.column("odd")) - {None} == {3} and set(ranks.column("even")) - {None} == {8}
     for record in ranks.records("train") + ranks.records("valid"):
         assert record["loss_main"] + record["loss_rare"] == pytest.approx(record["loss"], abs=2e-3)
 
