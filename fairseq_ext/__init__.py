@@ -5,6 +5,11 @@ fairseq is there too, whichever of the two is imported first.
 """
 
 import importlib as _importlib
+import sys as _sys
+
+# No installer checks this for a bare checkout.
+if _sys.version_info < (3, 10):  # noqa: UP036
+    raise ImportError("fairseq-ext needs Python 3.10 or later")
 
 from . import compat as _compat
 

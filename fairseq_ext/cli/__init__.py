@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -26,6 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands.add_parser("doctor", help="check the installation").set_defaults(run=doctor.run)
     classification.add_commands(commands)
     args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # labels, on a terminal that lacks them
     logging.basicConfig(format="%(levelname)s: %(message)s", level=logging.WARNING)
     try:
         return args.run(args) or 0

@@ -32,17 +32,20 @@ class Monitor:
         self._keys = [key.strip() for key in keys.split(",") if key.strip()]
         self._window = window
         self._loader = progress.watch_loader()
-        self._keys_checked = False
+        self._reports = 0
 
     def run(
         self, trainer: Any, update: Callable[[], Any], state: dict[str, Any], epoch: int
     ) -> Any:
         """`state` is what a resumed run needs."""
         # These meters see this update alone, after the ranks' values have been reduced.
+        reports = self._reports
         with metrics.aggregate() as meters:
             result = update()
-        if result is None:  # skipped, after an overflow
+        # After an overflow the update is skipped, or under AMP retried from inside and reported.
+        if result is None or self._reports != reports:
             return result
+        self._reports += 1
         running = RunningValues(state.setdefault("values", {}), self._window)
         report = self._values(meters, running)
 
@@ -73,9 +76,8 @@ class Monitor:
                 meter = meters[key]
                 value = meter.avg if hasattr(meter, "avg") else meters.get_smoothed_value(key)
                 running.add(key, math.nan if value is None else float(value))
-            elif not self._keys_checked:
+            elif self._reports == 1:
                 logged = ", ".join(name for name in meters if not name.startswith("_"))
                 logger.warning(f"--running-keys names {key!r}, but this update logged: {logged}")
             report.update({f"{key}_{kind}": x for kind, x in running.summary(key).items()})
-        self._keys_checked = True
         return report

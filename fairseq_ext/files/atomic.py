@@ -43,22 +43,15 @@ def atomic_file(destination: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def atomic_folder(destination: Path, *, replace: bool = False) -> Iterator[Path]:
+def atomic_folder(destination: Path) -> Iterator[Path]:
     """Yields a folder to fill, which becomes `destination` if the block succeeds."""
     destination = destination.resolve()
     if destination.exists() and not destination.is_dir():
         raise InputError(f"{destination} is a file; give a folder name as the output")
-    if destination.exists() and any(destination.iterdir()) and not replace:
+    if destination.exists() and any(destination.iterdir()):
         raise InputError(f"{destination} is not empty; choose a new folder, or remove this one")
     with _workspace(destination) as workspace:
-        draft, previous = workspace / "new", workspace / "old"
+        draft = workspace / destination.name
         draft.mkdir()
         yield draft
-        try:
-            if destination.exists():
-                destination.rename(previous)
-            draft.rename(destination)
-        except BaseException:
-            if previous.exists() and not destination.exists():
-                previous.rename(destination)
-            raise
+        draft.replace(destination)

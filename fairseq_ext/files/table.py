@@ -41,7 +41,8 @@ class _Header(NamedTuple):
 
 
 def _clean(cell: str) -> str:
-    return unicodedata.normalize("NFC", cell.replace("\r\n", "\n")).strip()
+    plain = cell.replace("\r\n", "\n").replace("\N{NO-BREAK SPACE}", " ")
+    return unicodedata.normalize("NFC", plain).strip()
 
 
 def _without_trailing_blanks(rows: Iterable[tuple[Row, bool]]) -> Iterator[Row]:

@@ -103,7 +103,12 @@ class TextFile:
 
     def __iter__(self) -> Iterator[str]:
         for number, line in _raw_lines(self.path, self.encoding):
-            if "\0" in line or (not line.isascii() and _UNDECODED.search(line)):
+            if "\0" in line:
+                raise InputError(
+                    f"{self.path}, line {number}: holds a NUL character; remove it, or if the "
+                    "file is UTF-16, say so with --encoding"
+                )
+            if not line.isascii() and _UNDECODED.search(line):
                 raise InputError(
                     f"{self.path}, line {number}: not valid {self.encoding} text; "
                     "save the file as UTF-8, or name its encoding with --encoding"

@@ -16,7 +16,10 @@ _PARTIAL_PRODUCT_ELEMENTS = 2**24
 
 
 def _autocast_dtype(device: torch.device) -> torch.dtype | None:
-    # Autocast's query functions differ between torch versions; an empty product does not.
+    if hasattr(torch, "get_autocast_dtype"):
+        enabled = torch.is_autocast_enabled(device.type)
+        return torch.get_autocast_dtype(device.type) if enabled else None
+    # Before torch 2.4, as in an old fairseq environment, an empty product tells.
     probe = torch.empty(0, 0, device=device, dtype=torch.float32)
     dtype = (probe @ probe).dtype
     return None if dtype == torch.float32 else dtype

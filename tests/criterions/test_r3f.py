@@ -109,3 +109,16 @@ def test_a_bad_flag_stops_the_run_before_training(data, tmp_path):
     run = train(data, tmp_path, f"{R3F} --noise-type pink --max-update 1", check=False)
     assert "--noise-type must be one of normal, uniform, got 'pink'" in run.log
     assert "begin training" not in run.log
+
+
+@pytest.mark.parametrize("mode", ["fp16", "bf16", "autocast"])
+def test_half_precision(data, mode):
+    _, model, criterion, sample = build(data, f"{TRANSFORMER} {R3F}")
+    exact = criterion(model, sample)[0]
+    model.to({"fp16": torch.float16, "bf16": torch.bfloat16}.get(mode, torch.float32))
+    criterion = build(data, f"{TRANSFORMER} {R3F}").criterion
+    with torch.autocast("cpu", enabled=mode == "autocast"):
+        loss = criterion(model, sample)[0]
+    loss.backward()
+    assert loss.dtype == torch.float32 and loss.item() == pytest.approx(exact.item(), rel=0.03)
+    assert model.decoder.output_projection.weight.grad.isfinite().all()

@@ -16,12 +16,11 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
     assert (path.read_text(), list(tmp_path.iterdir())) == ("new", [path])
 
 
-def test_a_folder_with_contents_is_replaced_only_on_request(tmp_path):
+def test_a_folder_with_contents_is_not_replaced(tmp_path):
     folder = tmp_path / "out"
+    folder.mkdir()
     with atomic_folder(folder) as draft:
         (draft / "first").touch()
     with pytest.raises(InputError, match="is not empty"), atomic_folder(folder):
         pass
-    with atomic_folder(folder, replace=True) as draft:
-        (draft / "second").touch()
-    assert sorted(tmp_path.rglob("*")) == [folder, folder / "second"]
+    assert sorted(tmp_path.rglob("*")) == [folder, folder / "first"]

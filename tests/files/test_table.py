@@ -86,6 +86,11 @@ def test_an_empty_text_keeps_its_place(tmp_path, name, content):
     ]
 
 
+def test_labels_that_look_alike_are_one(tmp_path):
+    rows = [("x", "très bien"), ("x", "tre\u0300s\xa0bien ")]
+    assert read(tmp_path, "a.csv", written(rows)) == [rows[0]] * 2
+
+
 def test_pairs(tmp_path):
     assert read(tmp_path, "a.tsv", "label\ttext_a\ttext_b\n1\tx\t\n") == [("x", "", "1")]
 

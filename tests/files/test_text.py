@@ -33,11 +33,12 @@ def test_another_code_page_is_asked_for_not_guessed(tmp_path, text, encoding):
     ("content", "message"),
     [
         ("é\n".encode() + "é\n".encode("cp1252"), "line 2: not UTF-8"),
+        (b"a long enough line\nand a second\0\n", "line 2: holds a NUL"),
         (b"PK\x03\x04rest", "spreadsheet workbook"),
         ("abc".encode("utf-16")[:-1], "cut short"),
         (b"a\n" + b"x" * (MAX_ROW_CHARACTERS + 1), "line 2: longer than the limit"),
     ],
-    ids=["mixed", "workbook", "cut", "long"],
+    ids=["mixed", "nul", "workbook", "cut", "long"],
 )
 def test_bad_files_are_named(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
