@@ -38,7 +38,8 @@ def from_scratch(banking77: Path) -> str:
     log = run(
         "fairseq-validate",
         *(SCRATCH / "data", "--path", BEST, "--user-dir", USER_DIR),
-        "--task sentence_prediction --valid-subset test --batch-size 64 --log-format json",
+        "--task sentence_prediction --criterion sentence_prediction_r3f",
+        "--valid-subset test --batch-size 64 --log-format json",
         log=SCRATCH / "validate.log",
     )
     keys = ("accuracy", "f1_macro", "mcc")

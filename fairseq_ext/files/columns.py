@@ -40,7 +40,7 @@ class Columns:
     def like(cls, texts: Sequence[str], label: str | None, count: int) -> Columns:
         """`count` text columns, preferably named as they were in training."""
         choices = (tuple(texts), *_USUAL_PAIRS, *_USUAL_TEXTS)
-        labels = (label, "label") if label else _USUAL_LABELS
+        labels = (label, *_USUAL_LABELS) if label else _USUAL_LABELS
         return cls(tuple(choice for choice in choices if len(choice) == count), labels)
 
     def find(self, names: Sequence[str]) -> tuple[list[int], int | None]:

@@ -59,7 +59,9 @@ class _Plan:
         own = len(head.views)
         views = own + (0 if self.frozen is None else len(self.frozen.views))
         count, device = len(self.index), self.index.device
-        step = self.tile_rows or default_tile_rows(views * head.width, device)
+        # Sized by the whole vocabulary, so that a shard's tile shrinks with its weight.
+        vocab_size = head.width if self.shard is None else self.shard.vocab_size
+        step = self.tile_rows or default_tile_rows(views * vocab_size, device)
         buffer = torch.empty(views * min(step, count) * head.width, dtype=self.dtype, device=device)
         parts = []
         with torch.autocast(device.type, enabled=False):
