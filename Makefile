@@ -11,7 +11,7 @@ READY := $(VENV)/.installed
 venv: $(READY)
 
 # pip 24.1 and later refuse the metadata of omegaconf 2.0, which fairseq 0.12.2 requires.
-$(READY): pyproject.toml setup.py
+$(READY): pyproject.toml setup.py _fairseq_ext_hook.py
 	@echo "Setting up $(VENV). The first time, this compiles fairseq and takes a few minutes."
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q "pip<24.1" wheel

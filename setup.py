@@ -1,9 +1,9 @@
-"""Puts the start-up hook's .pth file into site-packages; the rest is in pyproject.toml."""
+"""Puts the start-up hook into site-packages; the rest is in pyproject.toml."""
 
 from setuptools import setup
 from setuptools.command.build_py import build_py
 
-HOOK = "fairseq_ext_hook.pth"
+HOOK_FILES = ("fairseq_ext_hook.pth", "_fairseq_ext_hook.py")
 
 
 class BuildWithHook(build_py):
@@ -13,7 +13,9 @@ class BuildWithHook(build_py):
         editable_root = self.get_finalized_command("install").install_lib
         root = editable_root if self.editable_mode else self.build_lib
         self.mkpath(root)
-        self.copy_file(HOOK, root)
+        # The module is copied too: reaching it through the editable finder would be slower.
+        for name in HOOK_FILES:
+            self.copy_file(name, root)
 
 
 setup(cmdclass={"build_py": BuildWithHook})
