@@ -26,6 +26,7 @@ BENCHMARKS: dict[str, tuple[Callable[..., str], str | None]] = {
     "rdrop": (heads.rdrop, None),
     "distillation": (heads.distillation, None),
     "start-up": (startup.hook, None),
+    "profile": (heads.profile, None),
     "scaling": (heads.scaling, None),
     "sharded": (sharded.memory, None),
     "contrastive": (contrastive.loss, None),

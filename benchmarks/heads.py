@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import time
 from functools import partial
+from typing import Any
+
+from torch.overrides import TorchFunctionMode
 
 from benchmarks import contenders
 from benchmarks.contenders import Problem
-from benchmarks.harness import Contender, compare
+from benchmarks.harness import Contender, compare, measure
 from benchmarks.report import OURS, ratio_table, table
 
 TWO_VIEWS = Problem(vocab=10240)
@@ -54,3 +58,31 @@ def scaling() -> str:
         for name, (seconds, megabytes) in compare(steps, ROUNDS).items()
     ]
     return table(["Tokens", "Seconds", "Extra MB", "Of which the gradient of `hidden`"], rows)
+
+
+class _ProductClock(TorchFunctionMode):
+    seconds = 0.0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        started = time.perf_counter()
+        result = func(*args, **(kwargs or {}))
+        if func.__name__ in ("mm", "addmm", "addmm_", "matmul"):
+            self.seconds += time.perf_counter() - started
+        return result
+
+
+def profile() -> str:
+    steps = {
+        "cross-entropy": partial(contenders.fused_cross_entropy, Problem()),
+        "R3F": partial(contenders.fused_r3f, TWO_VIEWS),
+        "R-Drop": partial(contenders.fused_rdrop, TWO_VIEWS),
+        "distillation": partial(contenders.distillation, TWO_VIEWS, True),
+    }
+    contenders.fused_r3f(Problem(64, vocab=2048))()  # warms the libraries up
+    rows = []
+    for name, make_step in steps.items():
+        step = make_step()
+        with _ProductClock() as clock:
+            total = measure(step).seconds
+        rows.append([name, f"{total:.2f}", f"{clock.seconds:.2f}", f"{total / clock.seconds:.2f}"])
+    return table(["Head", "Seconds", "Of which in matrix products", "Ratio"], rows)
