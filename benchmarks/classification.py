@@ -67,7 +67,7 @@ def _hub_row_by_row(path: Path) -> Step:
     from fairseq_ext.classification.classifier import Classifier
 
     hub = RobertaModel.from_pretrained(
-        str(BEST.parent), BEST.name, str((SCRATCH / "data").resolve())
+        str(BEST.parent), BEST.name, str((SCRATCH / "data").resolve()), bpe=None
     ).eval()
     classifier = Classifier(BEST, None, None, torch.device("cpu"))
     sequences = classifier.encode([row.texts for row in Table(path, Columns())])
