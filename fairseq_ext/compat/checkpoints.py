@@ -49,9 +49,8 @@ def _fairseq_globals() -> list[tuple[Any, str]]:
     allowed += [(int, "builtins.long"), (str, "builtins.unicode")]
     # Meters hold numpy values after --eval-bleu. Numeric dtypes only: an object array holds code.
     dtypes = {type(np.dtype(code)) for code in "?bhilqBHILQefd"}
-    allowed += [
-        (cls, f"{cls.__module__}.{cls.__name__}") for cls in (np.ndarray, np.dtype, *dtypes)
-    ]
+    classes: list[type] = [np.ndarray, np.dtype, *dtypes]
+    allowed += [(cls, f"{cls.__module__}.{cls.__name__}") for cls in classes]
     examples: list[Any] = [np.zeros(0), np.float64(0)]
     for example in examples:
         rebuild = example.__reduce__()[0]
