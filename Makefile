@@ -25,7 +25,7 @@ demo: $(READY)
 		$(if $(SRC),--src "$(SRC)") $(if $(TGT),--tgt "$(TGT)") $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks --publish $(if $(DATA),--data "$(DATA)") $(ONLY)
