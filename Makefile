@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: venv demo test lint bench gpu-check check-installs
+.PHONY: venv demo test test-fast lint bench gpu-check check-installs
 
 venv: $(READY)
 
@@ -26,6 +26,9 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+test-fast: $(READY)
+	$(BIN)/python -m pytest -n 2 --dist worksteal --fast $(ARGS)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks --publish $(if $(DATA),--data "$(DATA)") $(ONLY)

@@ -16,6 +16,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--fast", action="store_true", help="skip tests that start a command, unless marked fast"
+    )
+
+
+@pytest.fixture(autouse=True)
+def commands_allowed(request, monkeypatch):
+    if request.config.getoption("fast") and not request.node.get_closest_marker("fast"):
+        monkeypatch.setattr("tests.support.processes.skip_commands", True)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
@@ -24,7 +36,11 @@ def seeded():
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
     """Binarised pairs whose target is the source reversed: 40 to train on and 14 to validate."""
-    from tests.support.commands import run
+    from fairseq import options
+    from fairseq_cli import preprocess
+
+    def binarise(flags):
+        preprocess.main(options.get_preprocessing_parser().parse_args(flags.split()))
 
     folder, generator = tmp_path_factory.mktemp("data"), random.Random(0)
     for split, count in (("train", 40), ("valid", 14), ("test", 4)):
@@ -36,9 +52,9 @@ def data(tmp_path_factory):
             lines = "".join(" ".join(words[::step]) + "\n" for words in sentences)
             (folder / f"{split}.{side}").write_text(lines)
     prefixes = " ".join(f"--{split}pref {folder / split}" for split in ("train", "valid", "test"))
-    run("preprocess", f"-s src -t tgt --joined-dictionary {prefixes} --destdir {folder}/bin")
+    binarise(f"-s src -t tgt --joined-dictionary {prefixes} --destdir {folder}/bin")
     only = f"--trainpref {folder}/train.src --validpref {folder}/valid.src"
-    run("preprocess", f"--only-source {only} --destdir {folder}/bin/lm")
+    binarise(f"--only-source {only} --destdir {folder}/bin/lm")
     return folder / "bin"
 
 

@@ -11,7 +11,7 @@ from fairseq_ext import predict
 from fairseq_ext.classification.prepare import prepare
 from fairseq_ext.cli import main
 from tests.support.commands import DECODER, execute, run, train
-from tests.support.processes import on_ranks
+from tests.support.pool import on_ranks
 from tests.support.tables import CLASSIFIER, LABELS, labelled_rows, train_classifier, write_csv
 
 ROWS = labelled_rows(37, 37)
@@ -70,8 +70,9 @@ def test_plain_text_in_and_json_lines_out(checkpoint, tmp_path):
 
 
 def predict_in_small_chunks(*paths):
-    importlib.import_module("fairseq_ext.classification.predict")._CHUNK_ROWS = 4
-    return predict(*paths, output_logits=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(importlib.import_module(predict.__module__), "_CHUNK_ROWS", 4)
+        return predict(*paths, output_logits=True)
 
 
 def test_ranks_lose_and_double_nothing(checkpoint, tables, tmp_path):

@@ -65,6 +65,7 @@ def test_an_ignored_prefix_leaves_the_denominator(data):
     assert (size, meters.get_smoothed_value("nll_loss")) == (4, 2.0)
 
 
+@pytest.mark.fast
 def test_thirty_updates_equal_stock(data, tmp_path):
     stock = train(data, tmp_path / "stock", f"{STOCK} --max-update 30", user_dir=None)
     fused = train(data, tmp_path / "fused", f"{FUSED} --max-update 30")

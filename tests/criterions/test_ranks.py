@@ -56,6 +56,7 @@ def test_two_ranks_equal_one_process(data, tmp_path, alone, criterion, flags):
     assert_same_run(ranks, alone(criterion, 2))
 
 
+@pytest.mark.fast
 def test_a_filler_after_real_micro_batches(data, tmp_path, alone):
     ranks = train(data, tmp_path, f"{CRITERIONS['r3f']} {COMMON} --update-freq 3", ranks=2)
     assert_same_run(ranks, alone("r3f", 6))

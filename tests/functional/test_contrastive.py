@@ -6,7 +6,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from fairseq_ext.functional import contrastive_loss, siglip_loss
-from tests.support.processes import on_ranks
+from tests.support.pool import on_ranks
 from tests.support.references import (
     ALLOWANCE,
     Operations,

@@ -17,7 +17,7 @@ from fairseq_ext.functional import (
     linear_cross_entropy,
     linear_two_view_loss,
 )
-from tests.support.processes import on_ranks
+from tests.support.pool import on_ranks
 from tests.support.references import problem, reduced, symmetric, token_losses, value_and_gradients
 
 BOUNDS = {2: [0, 4, 7], 3: [0, 1, 5, 7]}

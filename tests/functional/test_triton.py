@@ -11,7 +11,7 @@ from fairseq_ext.functional import VocabShard, cross_entropy, linear_two_view_lo
 from fairseq_ext.functional._divergence import head_two_view_loss
 from fairseq_ext.functional._head import Head
 from fairseq_ext.functional._token_loss import Options
-from tests.support.processes import on_ranks
+from tests.support.pool import on_ranks
 from tests.support.references import DEVICES, problem, value_and_gradients
 
 triton = pytest.importorskip("triton")

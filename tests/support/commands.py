@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from tests.support.processes import assert_success, launch
+from tests.support.processes import assert_success, launch, skip_if_fast
 
 ROOT = Path(__file__).parents[2]
 USER_DIR = ROOT / "fairseq_ext"
@@ -95,6 +95,7 @@ def train(data, save_dir, options, *, model=TRANSFORMER, user_dir=USER_DIR, **ho
 
 def execute(command, *, env=None, input=None, cwd=None, check=True):
     """Start a program of this environment afresh, as a user's shell would."""
+    skip_if_fast()
     program, *words = shlex.split(command)
     programs = Path(sys.executable).parent
     environment = {**os.environ, "PATH": f"{programs}:{os.environ['PATH']}", **(env or {})}

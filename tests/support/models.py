@@ -1,13 +1,12 @@
 """Real fairseq tasks, models and criterions, built in this process from command-line flags."""
 
-import pickle
+import copy
 import shlex
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from fairseq import options, tasks
-from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
 from tests.support import warm  # noqa: F401
 from tests.support.commands import DECODER, ENCODER, TRANSFORMER, USER_DIR
@@ -38,23 +37,23 @@ class Setup(NamedTuple):
 
 
 @cache
-def _pickled_config(data, flags):
+def _parsed(data, flags):
     folder = data / "lm" if "language_modeling" in flags else data
     words = shlex.split(f"{folder} --user-dir {USER_DIR} {flags}")
     import fairseq_ext  # noqa: F401  (the parser lists the criterions that exist when it is made)
 
-    args = options.parse_args_and_arch(options.get_training_parser(), words)
-    return pickle.dumps(convert_namespace_to_omegaconf(args))
+    return options.parse_args_and_arch(options.get_training_parser(), words)
 
 
 def build(data, flags, sentences=5):
-    cfg = pickle.loads(_pickled_config(data, flags))
-    task = tasks.setup_task(cfg.task)
+    # fairseq builds from a namespace too, and Hydra would take a second to convert it.
+    args = copy.deepcopy(_parsed(data, flags))
+    task = tasks.setup_task(args)
     task.load_dataset("train")
     dataset = task.dataset("train")
     torch.manual_seed(1)
     sample = dataset.collater([dataset[index] for index in range(sentences)])
-    return Setup(task, task.build_model(cfg.model), task.build_criterion(cfg.criterion), sample)
+    return Setup(task, task.build_model(args), task.build_criterion(args), sample)
 
 
 def gradients(loss, model):

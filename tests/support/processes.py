@@ -3,19 +3,22 @@
 import multiprocessing
 import os
 import pickle
-import socket
 import sys
 import tempfile
 import time
 import traceback
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import pytest
+import torch.distributed as dist
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     ["torch", "torch._dynamo", "fairseq_cli.train", "pytest", "tests.support.warm"]
 )
+# Set by `make test-fast`.
+skip_commands = False
 
 
 class Outcome(NamedTuple):
@@ -26,6 +29,8 @@ class Outcome(NamedTuple):
 
 def _child(function, args, environment, stem):
     os.environ.update(environment)
+    # Inherited, "forkserver" would make each data loader import everything again.
+    multiprocessing.set_start_method("fork", force=True)
     os.chdir(Path(stem).parent)
     log = os.open(f"{stem}.log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
@@ -37,15 +42,27 @@ def _child(function, args, environment, stem):
         sys.exit(1)
 
 
-def _free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def rendezvous():
+    """Held by the parent, as under torchrun: a rank that found none would sleep before retrying."""
+    return dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+
+
+def skip_if_fast():
+    if skip_commands:
+        pytest.skip("starts a command")
 
 
 def launch(function, *args, ranks=1, env=None, timeout=240):
     """Call `function` in `ranks` processes that have the variables that torchrun would set."""
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": _free_port(), "WORLD_SIZE": ranks}
+    skip_if_fast()
+    store = rendezvous()
+    shared = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": store.port,
+        "WORLD_SIZE": ranks,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+        "TORCHELASTIC_RESTART_COUNT": 0,
+    }
     with tempfile.TemporaryDirectory() as folder:
         stems, processes = [f"{folder}/{rank}" for rank in range(ranks)], []
         for rank, stem in enumerate(stems):
@@ -73,20 +90,3 @@ def launch(function, *args, ranks=1, env=None, timeout=240):
 def assert_success(outcomes):
     failed = [outcome.output[-4000:] for outcome in outcomes if outcome.code]
     assert not failed, "\n=====\n".join(failed)
-
-
-def _in_group(function, args):
-    import torch.distributed as dist
-
-    dist.init_process_group("gloo", timeout=timedelta(seconds=120))
-    value = function(*args)
-    dist.barrier()
-    dist.destroy_process_group()
-    return value
-
-
-def on_ranks(ranks, function, *args):
-    """Each rank's result of `function`, run in a gloo group."""
-    outcomes = launch(_in_group, function, args, ranks=ranks)
-    assert_success(outcomes)
-    return [outcome.value for outcome in outcomes]

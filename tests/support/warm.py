@@ -3,6 +3,7 @@
 import copy
 import gc
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf.base import Metadata
 from omegaconf.nodes import ValueNode
 
@@ -28,5 +29,7 @@ def _copy_value(node, memo):
 Metadata.__deepcopy__ = _copy_metadata
 for node_class in ValueNode.__subclasses__():
     node_class.__deepcopy__ = _copy_value
+# Hydra's parser builds its tables on first use, and forked commands inherit them.
+OverridesParser.create().parse_overrides(["a.b=1", "a.b='c'", "a.b=null", "a=[0.5]", "a.b=False"])
 gc.freeze()
 gc.set_threshold(100_000)
