@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks import (
     classification,
     contrastive,
+    counts,
     heads,
     overhead,
     plot,
@@ -17,10 +18,12 @@ from benchmarks import (
     sharded,
     startup,
     training,
+    whole_runs,
 )
 
 # The benchmark, and the data set that it needs.
 BENCHMARKS: dict[str, tuple[Callable[..., str], str | None]] = {
+    "counts": (counts.tables, None),
     "cross-entropy": (heads.cross_entropy, None),
     "r3f": (heads.r3f, None),
     "rdrop": (heads.rdrop, None),
@@ -32,6 +35,8 @@ BENCHMARKS: dict[str, tuple[Callable[..., str], str | None]] = {
     "contrastive": (contrastive.loss, None),
     "contrastive-large": (contrastive.large_batch, None),
     "words-per-second": (training.words_per_second, "multi30k"),
+    "large-vocabulary": (whole_runs.translation, None),
+    "fp16": (training.fp16_curves, "multi30k"),
     "statistics": (overhead.running_statistics, "multi30k"),
     "drop-worst": (training.drop_worst, "multi30k"),
     "objectives": (training.objectives, "multi30k"),

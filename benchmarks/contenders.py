@@ -1,9 +1,11 @@
-"""The loss heads to compare. Each takes a `Problem`, and returns one forward and backward pass."""
+"""The loss heads to compare, and their inputs. They need torch, and not fairseq."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,14 +14,14 @@ from torch import Tensor
 
 from benchmarks.harness import Step
 from fairseq_ext import functional
-from fairseq_ext.functional._distillation import head_distillation_loss
-from fairseq_ext.functional._divergence import head_two_view_loss
-from fairseq_ext.functional._head import Head
-from fairseq_ext.functional._token_loss import Options
+from fairseq_ext.functional import Head, Options
 
 SMOOTHING = 0.1
 PAD = -100
-_OPTIONS = Options(label_smoothing=SMOOTHING, reduction="sum")
+_ALPHA, _TEMPERATURE = 0.5, 2.0
+
+Loss = Callable[..., Tensor]
+"""Takes the views, the weight and the target."""
 
 
 @dataclass(frozen=True)
@@ -31,28 +33,48 @@ class Problem:
     dtype: torch.dtype = torch.float32
     device: str = "cpu"
 
-    def random(self, rows: int, scale: float = 1.0) -> Tensor:
-        values = torch.randn(rows, self.dim, dtype=self.dtype, device=self.device)
-        return values.mul_(scale).requires_grad_()
+    @property
+    def size(self) -> str:
+        return f"{self.tokens} × {self.dim} × {self.vocab}"
+
+    def __str__(self) -> str:
+        dtype = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(self.dtype, "fp32")
+        return f"{self.size}, {dtype}"
 
     def inputs(self, views: int = 1) -> list[Tensor]:
-        """The views, the weight and the target."""
+        """The views, the weight and the target.
+
+        The logits are peaked, as a trained model's are: one class, the target in 70% of the rows,
+        has about half of the probability. Further views are the first with some noise.
+        """
         torch.manual_seed(0)
-        target = torch.randint(self.vocab, (self.tokens,))
+        target, other = torch.randint(self.vocab, (2, self.tokens))
+        favourite = target.where(torch.rand(self.tokens) < 0.7, other).to(self.device)
         target[torch.randperm(self.tokens)[: round(self.padding * self.tokens)]] = PAD
-        hidden = [self.random(self.tokens) for _ in range(views)]
-        return [*hidden, self.random(self.vocab, self.dim**-0.5), target.to(self.device)]
+        weight = self._normal(self.vocab, self.dim**-0.5)
+        hidden = self._normal(self.tokens, 2) + (math.log(self.vocab) + 2) * weight[favourite]
+        leaves = [hidden, *(hidden + self._normal(self.tokens, 0.3) for _ in range(views - 1))]
+        return [*(leaf.requires_grad_() for leaf in (*leaves, weight)), target.to(self.device)]
+
+    def teacher_inputs(self) -> list[Tensor]:
+        """The student's view, the teacher's view and weight, the student's weight, the target."""
+        student, teacher, weight, target = self.inputs(views=2)
+        return [student, teacher.detach(), weight.detach().clone(), weight, target]
+
+    def _normal(self, rows: int, deviation: float) -> Tensor:
+        return torch.randn(rows, self.dim, dtype=self.dtype, device=self.device).mul_(deviation)
 
 
-def step_of(loss: Callable[..., Tensor], inputs: list[Tensor]) -> Step:
+def step_of(loss: Loss, inputs: Sequence[Tensor]) -> Callable[[], tuple[Tensor, ...]]:
+    """One forward and backward pass."""
     leaves = [tensor for tensor in inputs if tensor.requires_grad]
     return lambda: torch.autograd.grad(loss(*inputs), leaves)
 
 
-def bare_products(problem: Problem, views: int = 1, frozen: int = 0) -> Step:
+def bare_products(inputs: Sequence[Tensor], views: int = 1, frozen: int = 0) -> Step:
     """Three products per view and one per frozen view, into buffers made beforehand."""
-    hidden, weight, _ = (tensor.detach() for tensor in problem.inputs())
-    logits = hidden.new_zeros(problem.tokens, problem.vocab)
+    hidden, weight = inputs[0].detach(), inputs[-2].detach()
+    logits = hidden.new_zeros(len(hidden), len(weight))
     hidden_gradient, weight_gradient = torch.zeros_like(hidden), torch.zeros_like(weight)
 
     def step() -> None:
@@ -65,87 +87,96 @@ def bare_products(problem: Problem, views: int = 1, frozen: int = 0) -> Step:
     return step
 
 
-def fused_cross_entropy(problem: Problem, **options: Any) -> Step:
-    def loss(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-        return functional.linear_cross_entropy(
-            hidden, weight, target, label_smoothing=SMOOTHING, reduction="sum", **options
-        ).loss
-
-    return step_of(loss, problem.inputs())
+def _options(**options: Any) -> dict[str, Any]:
+    return {"label_smoothing": SMOOTHING, "smooth_over": "others", "reduction": "sum", **options}
 
 
-def stock_cross_entropy(problem: Problem) -> Step:
-    from fairseq.criterions.label_smoothed_cross_entropy import label_smoothed_nll_loss
-
-    def loss(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-        log_probs = F.log_softmax(F.linear(hidden, weight), -1, dtype=torch.float32)
-        return label_smoothed_nll_loss(log_probs, target.clamp(min=0), SMOOTHING, 0)[0]
-
-    return step_of(loss, problem.inputs())
+def fused_cross_entropy(hidden: Tensor, weight: Tensor, target: Tensor, **options: Any) -> Tensor:
+    return functional.linear_cross_entropy(hidden, weight, target, **_options(**options)).loss
 
 
-def _smoothed(logits: Tensor, target: Tensor) -> Tensor:
-    return F.cross_entropy(logits.float(), target, label_smoothing=SMOOTHING, reduction="sum")
+def fused_two_view(
+    a: Tensor, b: Tensor, weight: Tensor, target: Tensor, scored_views: int = 1, **options: Any
+) -> Tensor:
+    """R3F's head, or with both views scored, R-Drop's."""
+    head, settings = Head((a, b), weight), Options(**_options(**options))
+    return functional.head_two_view_loss(
+        head, target, settings, kl_weight=1.0, scored_views=scored_views
+    ).loss
 
 
-def torch_cross_entropy(problem: Problem, compiled: bool = False) -> Step:
-    def loss(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-        return _smoothed(F.linear(hidden, weight), target)
+def fused_distillation(
+    student: Tensor,
+    teacher: Tensor,
+    teacher_weight: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    **options: Any,
+) -> Tensor:
+    heads = Head((student,), weight), Head((teacher,), teacher_weight)
+    return functional.head_distillation_loss(
+        *heads, target, Options(**_options(**options)), alpha=_ALPHA, temperature=_TEMPERATURE
+    ).loss
 
-    return step_of(torch.compile(loss) if compiled else loss, problem.inputs())
+
+def _wide(logits: Tensor) -> torch.dtype:
+    return torch.promote_types(logits.dtype, torch.float32)
 
 
-def fused_r3f(problem: Problem) -> Step:
-    def loss(*inputs: Tensor) -> Tensor:
-        return functional.linear_two_view_loss(
-            *inputs, kl_weight=1.0, label_smoothing=SMOOTHING, reduction="sum"
-        ).loss
+def _log_softmax(logits: Tensor) -> Tensor:
+    return F.log_softmax(logits, -1, dtype=_wide(logits))
 
-    return step_of(loss, problem.inputs(views=2))
+
+def _smoothed(log_probs: Tensor, target: Tensor) -> Tensor:
+    """The passes over the logits of fairseq's `label_smoothed_nll_loss`, as a test confirms."""
+    ignored, each = target[:, None] == PAD, SMOOTHING / (log_probs.shape[-1] - 1)
+    at_target = log_probs.gather(-1, target[:, None].clamp(min=0)).masked_fill(ignored, 0)
+    everywhere = log_probs.sum(-1, keepdim=True).masked_fill(ignored, 0)
+    return (SMOOTHING + each - 1) * at_target.sum() - each * everywhere.sum()
 
 
 def _kl(logits_p: Tensor, logits_q: Tensor) -> Tensor:
-    return F.kl_div(
-        F.log_softmax(logits_q, -1, dtype=torch.float32),
-        F.softmax(logits_p, -1, dtype=torch.float32),
-        reduction="sum",
-    )
+    p = F.softmax(logits_p, -1, dtype=_wide(logits_p))
+    return F.kl_div(_log_softmax(logits_q), p, reduction="sum")
 
 
-def plain_two_view(problem: Problem, scored_views: int = 1) -> Step:
-    def loss(hidden_a: Tensor, hidden_b: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-        a, b = F.linear(hidden_a, weight), F.linear(hidden_b, weight)
-        return sum(
-            (_smoothed(view, target) for view in (a, b)[:scored_views]), _kl(a, b) + _kl(b, a)
-        )
-
-    return step_of(loss, problem.inputs(views=2))
+def stock_cross_entropy(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    return _smoothed(_log_softmax(F.linear(hidden, weight)), target)
 
 
-def fused_rdrop(problem: Problem) -> Step:
-    def loss(a: Tensor, b: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-        return head_two_view_loss(
-            Head((a, b), weight), target, _OPTIONS, kl_weight=1.0, scored_views=2
-        ).loss
-
-    return step_of(loss, problem.inputs(views=2))
+def torch_cross_entropy(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    logits = F.linear(hidden, weight).float()
+    return F.cross_entropy(logits, target, label_smoothing=SMOOTHING, reduction="sum")
 
 
-def distillation(problem: Problem, fused: bool) -> Step:
-    inputs = problem.inputs()
-    teacher = (
-        problem.random(problem.tokens).detach(),
-        problem.random(problem.vocab, problem.dim**-0.5).detach(),
-    )
+def torch_linear_cross_entropy(
+    hidden: Tensor, weight: Tensor, target: Tensor, **chunking: Any
+) -> Tensor:
+    """With no smoothing, which would send it down its unchunked path. Needs torch 2.13."""
+    options = torch.nn.LinearCrossEntropyOptions(**chunking)
+    return F.linear_cross_entropy(hidden, weight, target, reduction="sum", options=options)
 
-    def ours(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-        heads = Head((hidden,), weight), Head(teacher[:1], teacher[1])
-        return head_distillation_loss(*heads, target, _OPTIONS, alpha=0.5, temperature=2).loss
 
-    def plain(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-        logits = F.linear(hidden, weight)
-        return 0.5 * _smoothed(logits, target) + 0.5 * 2**2 * _kl(
-            F.linear(*teacher) / 2, logits / 2
-        )
+def plain_two_view(
+    hidden_a: Tensor, hidden_b: Tensor, weight: Tensor, target: Tensor, scored_views: int = 1
+) -> Tensor:
+    """With one view scored, what fairseq's original R3F computes."""
+    a, b = F.linear(hidden_a, weight), F.linear(hidden_b, weight)
+    smoothed = (_smoothed(_log_softmax(view), target) for view in (a, b)[:scored_views])
+    return sum(smoothed, _kl(a, b) + _kl(b, a))
 
-    return step_of(ours if fused else plain, inputs)
+
+def plain_distillation(
+    student: Tensor, teacher: Tensor, teacher_weight: Tensor, weight: Tensor, target: Tensor
+) -> Tensor:
+    logits = F.linear(student, weight)
+    soft = _kl(F.linear(teacher, teacher_weight) / _TEMPERATURE, logits / _TEMPERATURE)
+    return (1 - _ALPHA) * _smoothed(_log_softmax(logits), target) + _ALPHA * _TEMPERATURE**2 * soft
+
+
+# Each head's unfused form, ours, and their inputs.
+HEADS: dict[str, tuple[Loss, Loss, Callable[[Problem], list[Tensor]]]] = {
+    "cross-entropy": (stock_cross_entropy, fused_cross_entropy, Problem.inputs),
+    "R3F": (plain_two_view, fused_two_view, partial(Problem.inputs, views=2)),
+    "distillation": (plain_distillation, fused_distillation, Problem.teacher_inputs),
+}

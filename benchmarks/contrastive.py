@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import multiprocessing
 import time
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -36,11 +35,8 @@ def _contender(fused: bool, batch: int) -> Step:
 
 
 def loss() -> str:
-    contenders = {
-        OURS: partial(_contender, True, 16384),
-        "plain formula": partial(_contender, False, 16384),
-    }
-    return ratio_table(compare(contenders, rounds=1))
+    steps = {OURS: _contender(True, 16384), "plain formula": _contender(False, 16384)}
+    return ratio_table(compare(steps, rounds=1))
 
 
 def _large_step() -> list[str]:

@@ -6,56 +6,70 @@ import time
 from functools import partial
 from typing import Any
 
+import torch
 from torch.overrides import TorchFunctionMode
 
 from benchmarks import contenders
-from benchmarks.contenders import Problem
-from benchmarks.harness import Contender, compare, measure
+from benchmarks.contenders import Problem, bare_products, step_of
+from benchmarks.harness import Step, compare, measure
 from benchmarks.report import OURS, ratio_table, table
 
 TWO_VIEWS = Problem(vocab=10240)
-ROUNDS = 3
 
 
 def cross_entropy() -> str:
-    problem = Problem()
-    peers: dict[str, Contender] = {
-        "bare products": partial(contenders.bare_products, problem),
-        OURS: partial(contenders.fused_cross_entropy, problem),
-        "stock fairseq": partial(contenders.stock_cross_entropy, problem),
-        f"{OURS}, 30% padding": partial(contenders.fused_cross_entropy, Problem(padding=0.3)),
-        "F.cross_entropy": partial(contenders.torch_cross_entropy, problem),
-        "torch.compile": partial(contenders.torch_cross_entropy, problem, compiled=True),
+    inputs, padded = Problem().inputs(), Problem(padding=0.3).inputs()
+    steps = {
+        "bare products": bare_products(inputs),
+        OURS: step_of(contenders.fused_cross_entropy, inputs),
+        "stock fairseq": step_of(contenders.stock_cross_entropy, inputs),
+        f"{OURS}, 30% padding": step_of(contenders.fused_cross_entropy, padded),
+        "F.linear_cross_entropy": step_of(contenders.torch_linear_cross_entropy, inputs),
+        "torch.compile": step_of(torch.compile(contenders.torch_cross_entropy), inputs),
     }
-    return ratio_table(compare(peers, ROUNDS))
+    return ratio_table(compare(steps))
 
 
-def _beside_plain(ours: Contender, plain: Contender, **products: int) -> str:
-    bare = partial(contenders.bare_products, TWO_VIEWS, **products)
-    return ratio_table(compare({"bare products": bare, OURS: ours, "plain formula": plain}, ROUNDS))
+def _two_views(scored_views: int = 1) -> dict[str, Step]:
+    inputs = TWO_VIEWS.inputs(views=2)
+    return {
+        "bare products": bare_products(inputs, views=2),
+        OURS: step_of(partial(contenders.fused_two_view, scored_views=scored_views), inputs),
+        "plain formula": step_of(
+            partial(contenders.plain_two_view, scored_views=scored_views), inputs
+        ),
+    }
+
+
+def _distillation() -> dict[str, Step]:
+    inputs = TWO_VIEWS.teacher_inputs()
+    return {
+        "bare products": bare_products(inputs, frozen=1),
+        OURS: step_of(contenders.fused_distillation, inputs),
+        "plain formula": step_of(contenders.plain_distillation, inputs),
+    }
 
 
 def r3f() -> str:
-    plain = partial(contenders.plain_two_view, TWO_VIEWS)
-    return _beside_plain(partial(contenders.fused_r3f, TWO_VIEWS), plain, views=2)
+    return ratio_table(compare(_two_views()))
 
 
 def rdrop() -> str:
-    plain = partial(contenders.plain_two_view, TWO_VIEWS, scored_views=2)
-    return _beside_plain(partial(contenders.fused_rdrop, TWO_VIEWS), plain, views=2)
+    return ratio_table(compare(_two_views(scored_views=2)))
 
 
 def distillation() -> str:
-    contender = partial(contenders.distillation, TWO_VIEWS)
-    return _beside_plain(partial(contender, True), partial(contender, False), frozen=1)
+    return ratio_table(compare(_distillation()))
 
 
 def scaling() -> str:
-    problems = {str(tokens): Problem(tokens, vocab=10240) for tokens in (1024, 10240)}
-    steps = {name: partial(contenders.fused_cross_entropy, p) for name, p in problems.items()}
+    steps = {
+        str(tokens): step_of(contenders.fused_cross_entropy, Problem(tokens, vocab=10240).inputs())
+        for tokens in (1024, 10240)
+    }
     rows = [
-        [name, f"{seconds:.2f}", f"{megabytes:.0f}", problems[name].tokens * 512 * 4 // 2**20]
-        for name, (seconds, megabytes) in compare(steps, ROUNDS).items()
+        [name, f"{seconds:.2f}", f"{megabytes:.0f}", int(name) * 512 * 4 // 2**20]
+        for name, (seconds, megabytes) in compare(steps, rounds=3).items()
     ]
     return table(["Tokens", "Seconds", "Extra MB", "Of which the gradient of `hidden`"], rows)
 
@@ -66,22 +80,21 @@ class _ProductClock(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         started = time.perf_counter()
         result = func(*args, **(kwargs or {}))
-        if func.__name__ in ("mm", "addmm", "addmm_", "matmul"):
+        if func.__name__ in ("mm", "addmm"):
             self.seconds += time.perf_counter() - started
         return result
 
 
 def profile() -> str:
     steps = {
-        "cross-entropy": partial(contenders.fused_cross_entropy, Problem()),
-        "R3F": partial(contenders.fused_r3f, TWO_VIEWS),
-        "R-Drop": partial(contenders.fused_rdrop, TWO_VIEWS),
-        "distillation": partial(contenders.distillation, TWO_VIEWS, True),
+        "cross-entropy": step_of(contenders.fused_cross_entropy, Problem().inputs()),
+        "R3F": _two_views()[OURS],
+        "R-Drop": _two_views(scored_views=2)[OURS],
+        "distillation": _distillation()[OURS],
     }
-    contenders.fused_r3f(Problem(64, vocab=2048))()  # warms the libraries up
     rows = []
-    for name, make_step in steps.items():
-        step = make_step()
+    for name, step in steps.items():
+        step()
         with _ProductClock() as clock:
             total = measure(step).seconds
         rows.append([name, f"{total:.2f}", f"{clock.seconds:.2f}", f"{total / clock.seconds:.2f}"])

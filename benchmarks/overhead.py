@@ -10,29 +10,19 @@ from typing import Any
 
 from benchmarks.report import table
 from benchmarks.training import FUSED, full_vocabulary
-from examples.commands import USER_DIR, arguments
+from benchmarks.updates import Updates
 from examples.translation import pipeline
 
 UPDATES = 20
 
 
 def running_statistics(multi30k: Path) -> str:
-    from fairseq import options, tasks
-    from fairseq.dataclass.utils import convert_namespace_to_omegaconf
-    from fairseq.logging import metrics
-    from fairseq.trainer import Trainer
-
-    flags = arguments(
-        *(full_vocabulary(multi30k), "--user-dir", USER_DIR, "--criterion", FUSED),
-        f"{pipeline.transformer()} --max-tokens 2048 --optimizer adam --lr 1e-3 --cpu",
-        f"--num-workers 0 --max-update {UPDATES} --report-accuracy --running-statistics",
+    run = Updates(
+        full_vocabulary(multi30k),
+        f"--criterion {FUSED} {pipeline.transformer()} --max-tokens 2048 --cpu",
+        f"--max-update {UPDATES} --report-accuracy --running-statistics",
     )
-    cfg = convert_namespace_to_omegaconf(
-        options.parse_args_and_arch(options.get_training_parser(), flags)
-    )
-    task = tasks.setup_task(cfg.task)
-    criterion = task.build_criterion(cfg.criterion)
-    trainer = Trainer(cfg, task, task.build_model(cfg.model), criterion)
+    task, criterion = run.trainer.task, run.trainer.get_criterion()
     spent: Counter[str] = Counter()
 
     def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -48,10 +38,8 @@ def running_statistics(multi30k: Path) -> str:
     criterion._run_update = lambda trainer, update: monitor(trainer, timed("bare", update))
     criterion._encode = timed("declared", criterion._encode)
     task.reduce_metrics = timed("declared", task.reduce_metrics)
-    batches = trainer.get_train_iterator(epoch=1).next_epoch_itr()
     for _ in range(UPDATES):
-        with metrics.aggregate("train_inner"):
-            timed("update", trainer.train_step)([next(batches)])
+        timed("update", run)()
     costs = {
         "whole update": spent["update"],
         "declared statistics": spent["declared"],

@@ -18,17 +18,17 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def ratio_table(results: Mapping[str, Result]) -> str:
+def ratio_table(results: Mapping[str, Result], unit: str = "Seconds") -> str:
     """Each contender beside ours. Bare products write into buffers, so they show no memory."""
-    ours = results[OURS]
+    ours, factor = results[OURS], {"Seconds": 1, "Milliseconds": 1000}[unit]
     rows = []
     for name, (seconds, megabytes) in results.items():
-        memory = [f"{megabytes:,.0f}", f"{megabytes / ours.megabytes:.1f}"]
+        memory = [f"{megabytes:,.0f}", f"{megabytes / max(ours.megabytes, 1):.1f}"]
         rows.append(
-            [name, f"{seconds:.3g}", f"{seconds / ours.seconds:.2f}"]
+            [name, f"{seconds * factor:.3g}", f"{seconds / ours.seconds:.2f}"]
             + (["", ""] if name.startswith("bare") else memory)
         )
-    return table(["Contender", "Seconds", "× ours", "Extra MB", "× ours"], rows)
+    return table(["Contender", unit, "× ours", "Extra MB", "× ours"], rows)
 
 
 def _section(name: str) -> re.Pattern[str]:

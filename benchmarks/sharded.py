@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,8 @@ def _rank(rank: int, ranks: int, rendezvous: str, results: Any) -> None:
     dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=ranks)
     width = VOCAB // ranks
     shard = VocabShard(rank * width, (rank + 1) * width, VOCAB)
-    step = contenders.fused_cross_entropy(contenders.Problem(256, vocab=width), shard=shard)
+    loss = partial(contenders.fused_cross_entropy, shard=shard)
+    step = contenders.step_of(loss, contenders.Problem(256, vocab=width).inputs())
     step()
     results.put(measure(step).megabytes)
     dist.destroy_process_group()

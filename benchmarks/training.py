@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import random
 from functools import cache
 from pathlib import Path
-from statistics import median
+from statistics import fmean
+from unittest.mock import patch
 
+import torch
+
+from benchmarks.harness import take_turns
 from benchmarks.report import table
+from benchmarks.updates import Updates
 from examples.commands import read_records
 from examples.translation import pipeline
 from examples.translation.corpus import read_corpus
@@ -30,21 +36,54 @@ def full_vocabulary(multi30k: Path) -> Path:
 
 
 def words_per_second(multi30k: Path) -> str:
-    options = (
-        f"{pipeline.transformer()} --max-tokens 2048 --label-smoothing 0.1 --lr 1e-3 "
-        "--max-update 40 --log-interval 10 --disable-validation --no-save --cpu"
-    )
-    speeds: dict[str, list[float]] = {STOCK: [], FUSED: []}
-    for criterion in [STOCK, FUSED] * 2:
-        log = pipeline.train(
-            full_vocabulary(multi30k), WORK / "speed", options, "--criterion", criterion
-        )
-        speeds[criterion] += [record["wps"] for record in read_records(log, "train_inner")[1:]]
+    model = f"{pipeline.transformer()} --max-tokens 2048 --label-smoothing 0.1 --cpu"
+    runs = {
+        name: Updates(full_vocabulary(multi30k), model, "--criterion", name)
+        for name in (STOCK, FUSED)
+    }
+    results = take_turns(runs, rounds=40)
+    seconds = {name: sum(result.seconds for result in results[name]) for name in runs}
     rows = [
-        [f"`{name}`", f"{median(wps):,.0f}", f"{median(wps) / median(speeds[STOCK]):.2f}"]
-        for name, wps in speeds.items()
+        [
+            f"`{name}`",
+            f"{sum(run.tokens[1:]) / seconds[name]:,.0f}",
+            f"{seconds[STOCK] / seconds[name]:.2f}",
+        ]
+        for name, run in runs.items()
     ]
     return table(["Criterion", "Words per second", "× stock"], rows)
+
+
+def fp16_curves(multi30k: Path) -> str:
+    """Real `fairseq-train --fp16`, through the kernels: on a GPU, or else their interpreter."""
+    vocabulary = "--nwordssrc 4000 --nwordstgt 4001 --padding-factor 1"
+    data = pipeline.preprocess(read_corpus(multi30k, "de", "en"), WORK / "odd", vocabulary)
+    common = (
+        f"{pipeline.transformer(1, 64, 128)} {SMALL_RUN.removesuffix(' --cpu')} --dropout 0 --fp16 "
+        "--fp16-init-scale 4096 --max-tokens 256 --required-batch-size-multiple 1 "
+        "--warmup-updates 20 --max-update 100 --log-interval 1 --disable-validation --no-save"
+    )
+    r3f, kernels = "--eps 0.05 --r3f-lambda 0.1", "--loss-backend triton"
+    runs: dict[str, tuple[object, ...]] = {
+        "stock": (STOCK,),
+        "fused": (FUSED, kernels),
+        "plain R3F": ("plain_r3f", r3f, "--user-dir", Path(__file__).parent / "plain_r3f"),
+        "fused R3F": ("label_smoothed_cross_entropy_r3f", r3f, kernels),
+    }
+    interpreter = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
+    rows, curves = [], []
+    for name, criterion in runs.items():
+        with patch.dict(os.environ, interpreter):
+            log = pipeline.train(data, WORK / "fp16", common, "--criterion", *criterion)
+        curve = [record["loss"] for record in read_records(log, "train_inner")]
+        curves.append(curve)
+        pairs = zip(*curves[-2:], strict=True) if name.startswith("fused") else ()
+        gaps = [abs(ours - theirs) for ours, theirs in pairs]
+        means = (f"{fmean(curve[end - 10 : end]):.3f}" for end in (10, 50, 100))
+        skipped = log.count("gradient overflow detected")
+        rows.append([name, *means, skipped, f"{max(gaps):.3f}" if gaps else ""])
+    header = ["Updates 1–10", "41–50", "91–100", "Overflows", "Largest gap in one update"]
+    return table(["Loss in bits", *header], rows)
 
 
 def validation_nll(log: str) -> str:

@@ -33,12 +33,12 @@ def preprocess(corpus: Corpus, work: Path, options: str = "") -> Path:
     return binary
 
 
-def train(data: Path, save_dir: Path, *options: object) -> str:
-    """Train from the beginning, and return the log."""
+def train(data: Path | None, save_dir: Path, *options: object) -> str:
+    """Train from the beginning, and return the log. fairseq's dummy tasks take no `data`."""
     shutil.rmtree(save_dir, ignore_errors=True)
     return run(
         "fairseq-train",
-        *(data, "--user-dir", USER_DIR, "--save-dir", save_dir),
+        *(data or "", "--user-dir", USER_DIR, "--save-dir", save_dir),
         "--optimizer adam --adam-betas '(0.9, 0.98)' --clip-norm 1 --num-workers 0",
         "--distributed-world-size 1 --no-epoch-checkpoints --log-format json",
         *options,

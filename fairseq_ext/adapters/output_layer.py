@@ -19,8 +19,8 @@ from fairseq.models import FairseqDecoder
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..functional._head import Head
-from .wrappers import replaced
+from ..functional import Head, not_compiled
+from .wrappers import replaced, uncompiled
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ class _DeferProjection(TorchFunctionMode):
 
 
 def _run_deferred(model: Any, net_input: Mapping[str, Any]) -> tuple[Head, Any]:
-    decoder = getattr(model, "decoder", None)
+    decoder = uncompiled(getattr(model, "decoder", None))
     # A decoder in a wrapper of its own, as under FSDP, loses its weight when its forward ends.
     if not isinstance(decoder, FairseqDecoder) or decoder.dictionary is None:
         raise _NotFusable("the model has no plain fairseq decoder")
@@ -88,6 +88,7 @@ def _run_deferred(model: Any, net_input: Mapping[str, Any]) -> tuple[Head, Any]:
         raise _NotFusable("the model uses an adaptive softmax")
     output_layer: Callable[..., Tensor] = decoder.output_layer
 
+    @not_compiled
     def deferred_output_layer(*args: Any, **kwargs: Any) -> Tensor:
         with _DeferProjection(len(decoder.dictionary)):
             return output_layer(*args, **kwargs)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from fairseq import checkpoint_utils, tasks
 
-from ..functional._head import Head
+from ..functional import Head
 from .output_layer import HeadReader
 
 

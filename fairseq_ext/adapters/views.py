@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..functional._head import Head
+from ..functional import Head
 
 
 def select_sentences(value: Any, sentences: int, chosen: Tensor) -> Any:

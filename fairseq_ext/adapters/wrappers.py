@@ -9,9 +9,17 @@ from typing import Any
 from fairseq.models import BaseFairseqModel
 from torch import Tensor, nn
 
+from ..functional import not_compiled
+
+
+def uncompiled(module: Any) -> Any:
+    """The module that `torch.compile` was given."""
+    return getattr(module, "_modules", {}).get("_orig_mod", module)
+
 
 def unwrap(model: nn.Module) -> Any:
-    return next((m for m in model.modules() if isinstance(m, BaseFairseqModel)), model)
+    """Without its data-parallel wrappers. One from `torch.compile` stays, so that it is used."""
+    return next((m for m in model.modules() if isinstance(uncompiled(m), BaseFairseqModel)), model)
 
 
 def has_checkpointed_layers(model: nn.Module) -> bool:
@@ -42,7 +50,7 @@ def inside_forward(
     torch's DDP synchronises only what happens inside its `forward`, and judges which parameters
     are unused from what that returns.
     """
-    inner = unwrap(model)
+    inner, compute = unwrap(model), not_compiled(compute)
     if inner is model:
         return compute(model)
     own_forward = vars(inner).get("forward")

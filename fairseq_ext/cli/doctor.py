@@ -94,7 +94,7 @@ def _devices() -> str:
 def _losses() -> str:
     import torch
 
-    from ..functional._backends import triton_obstacle
+    from ..functional import triton_obstacle
     from ..functional._self_check import agrees_with_plain
 
     device = "cuda" if torch.cuda.is_available() else "cpu"

@@ -13,7 +13,7 @@ from functools import partial
 from types import ModuleType
 from typing import NamedTuple
 
-from . import checkpoints, distributed, hydra, models, presets, python_versions
+from . import checkpoints, distributed, half_precision, hydra, models, presets, python_versions
 from .imports import watcher
 
 SWITCH = "FAIRSEQ_EXT_NO_REPAIRS"
@@ -33,6 +33,8 @@ REPAIRS = (
     Repair("ddp-on-cpu", (distributed.DDP_MODULE,), distributed.allow_ddp_on_cpu),
     Repair("ddp-unused-copies", (distributed.DDP_MODULE,), distributed.hide_unused_copies),
     Repair("gather-on-cpu", ("fairseq.distributed.utils",), distributed.allow_gather_on_cpu),
+    Repair("fp16-on-cpu", ("fairseq.optim.fp16_optimizer",), half_precision.flatten_on_cpu),
+    Repair("overflow-on-cpu", ("fairseq.trainer",), half_precision.skip_overflow_on_cpu),
     Repair("hydra-plugins", ("hydra.core.plugins",), hydra.load_plugins_by_import),
     Repair("hydra-errors", ("hydra._internal.utils",), hydra.show_real_error),
     Repair("hydra-legacy-models", ("fairseq.dataclass.initialize",), hydra.default_base_layers),

@@ -10,8 +10,7 @@ from fairseq.criterions import register_criterion
 
 from ..adapters.chunks import encode_in_chunks
 from ..adapters.trainer import data_parallel_group
-from ..functional import contrastive_loss, siglip_loss
-from ..functional._collectives import ALONE
+from ..functional import ALONE, contrastive_loss, siglip_loss
 from ..metrics import Mean
 from ._base import Criterion, CriterionConfig, Sample, Values, batch_sizes
 from ._flags import choice, flag, within

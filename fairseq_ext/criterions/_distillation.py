@@ -6,7 +6,7 @@ from typing import Any, Optional
 from fairseq.criterions import register_criterion
 
 from ..adapters.teacher import Teacher
-from ..functional._distillation import head_distillation_loss
+from ..functional import head_distillation_loss
 from ..metrics import Mean
 from ._base import Sample, Values
 from ._flags import flag, within
@@ -26,8 +26,6 @@ class FusedDistillationCriterion(TokenLevelCriterion):
     statistics = (*TokenLevelCriterion.statistics, Mean("distill_kl", bits=True))
 
     def __init__(self, cfg: DistillationConfig, task: Any) -> None:
-        if cfg.loss_backend == "triton":
-            raise ValueError("--loss-backend triton cannot run: distillation has no kernel")
         super().__init__(cfg, task)
         self._teacher = Teacher(cfg.teacher_path, cfg.teacher_data, task)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from ..functional._checks import check_choice, check_range
+from ..functional import check_choice, check_range
 
 
 def flag(default: Any, help: str, check: Callable[[str, Any], None] | None = None) -> Any:

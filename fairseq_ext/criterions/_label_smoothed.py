@@ -6,8 +6,7 @@ from typing import Any
 
 from fairseq.criterions import register_criterion
 
-from ..functional import drop_worst
-from ..functional._cross_entropy import head_cross_entropy
+from ..functional import drop_worst, head_cross_entropy
 from ._base import Sample, Values
 from ._flags import flag, within
 from ._token_level import Batch, TokenLevelConfig, TokenLevelCriterion

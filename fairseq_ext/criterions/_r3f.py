@@ -6,7 +6,7 @@ from typing import Any
 from fairseq.criterions import register_criterion
 
 from ..adapters.views import noised_twins
-from ..functional._divergence import head_two_view_loss
+from ..functional import head_two_view_loss
 from ..metrics import Mean
 from ._base import Sample, Values
 from ._flags import choice, flag

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from ..adapters.classes import class_index, class_names, data_fingerprint, positive_class
 from ..adapters.views import doubled, noised_twins
-from ..functional import cross_entropy, symmetric_kl
-from ..functional._checks import check_range
+from ..functional import check_range, cross_entropy, symmetric_kl
 from ..metrics import ConfusionMatrix, Correlation, Mean
 from ._base import Criterion, CriterionConfig, Sample, Values
 from ._flags import choice, flag, read_numbers, within

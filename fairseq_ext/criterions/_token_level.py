@@ -10,11 +10,7 @@ from torch import Tensor
 
 from ..adapters.output_layer import HeadReader
 from ..adapters.views import doubled, split_twins
-from ..functional import LossOutput
-from ..functional._backends import BACKENDS, triton_obstacle
-from ..functional._cross_entropy import head_cross_entropy
-from ..functional._head import Head
-from ..functional._token_loss import Options
+from ..functional import BACKENDS, Head, LossOutput, Options, head_cross_entropy, triton_obstacle
 from ..metrics import Mean, Perplexity, Ratio, Statistic
 from ._base import Criterion, CriterionConfig, Sample, Values
 from ._flags import choice, flag, within

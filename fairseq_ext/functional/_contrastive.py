@@ -5,15 +5,25 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ._checks import check_choice, check_head
-from ._collectives import Group, all_gather, all_reduce, gather_rows, rank_in, with_value
-from ._head import Head
-from ._objective import Objective, accumulation_dtype
-from ._pairs import Matches, SigmoidOverPairs, SoftmaxOverPairs
-from ._tiles import tiled_loss
-from ._token_loss import REDUCTIONS
+from ._cross_entropy import CrossEntropy
+from ._engine import (
+    REDUCTIONS,
+    Head,
+    LogitBounds,
+    Objective,
+    Stats,
+    Targets,
+    accumulation_dtype,
+    check_choice,
+    check_head,
+    not_compiled,
+    row_maximum,
+    tiled_loss,
+)
+from ._parallel import Group, all_gather, all_reduce, gather_rows, integers, rank_in, with_value
 
 
 @dataclass(frozen=True)
@@ -33,8 +43,75 @@ class ContrastiveOutput:
     count: Tensor
 
 
+@dataclass(frozen=True)
+class Matches:
+    """`columns` holds each row's match. Candidates with equal `ids` are duplicates."""
+
+    columns: Tensor
+    candidates: int
+    ids: Tensor | None
+
+    def hide_duplicates(self, logits: Tensor, rows: slice) -> None:
+        if self.ids is not None:
+            columns = self.columns[rows, None]
+            duplicate = (self.ids[columns] == self.ids).scatter_(1, columns, False)
+            logits[..., : self.candidates].masked_fill_(duplicate, -torch.inf)
+
+
+class SoftmaxOverPairs(CrossEntropy):
+    def __init__(self, matches: Matches) -> None:
+        super().__init__(Targets(matches.columns, matches.candidates))
+        self.matches = matches
+
+    def process(
+        self, logits: Tensor, rows: slice, saved_stats: Stats | None, upstream: Tensor | None
+    ) -> Stats:
+        self.matches.hide_duplicates(logits, rows)
+        return super().process(logits, rows, saved_stats, upstream)
+
+    def launch(
+        self, tile: Tensor, rows: slice, saved_stats: Stats | None, upstream: Tensor | None
+    ) -> Stats:
+        self.matches.hide_duplicates(tile, rows)
+        return super().launch(tile, rows, saved_stats, upstream)
+
+
+class SigmoidOverPairs(Objective):
+    """Σ softplus(-z × logit), with z = 1 for the match and -1 otherwise."""
+
+    def __init__(self, matches: Matches) -> None:
+        self.matches = matches
+
+    def process(
+        self, logits: Tensor, rows: slice, saved_stats: Stats | None, upstream: Tensor | None
+    ) -> Stats:
+        self.matches.hide_duplicates(logits, rows)
+        match = self.matches.columns[rows, None]
+        signed = logits[0].to(accumulation_dtype(logits.dtype), copy=True)
+        signed.scatter_(1, match, -signed.gather(1, match))
+        stats = saved_stats or {
+            # Past 40, softplus equals its argument even in fp64.
+            "loss": F.softplus(signed, threshold=40).sum(-1),
+            "correct": row_maximum(logits[0])[1] == match[:, 0],
+        }
+        if upstream is not None:
+            gradient = signed.sigmoid_()
+            gradient.scatter_(1, match, -gradient.gather(1, match))
+            torch.mul(gradient, upstream[:, None], out=logits[0])
+        return stats
+
+    def gradient_bound(self, logits: LogitBounds) -> float:
+        return 1
+
+    def evaluate(self, stats: Stats) -> Stats:
+        return {**stats, "loss": stats["loss"].clone()}
+
+
 def _scalar(name: str, value: float | Tensor, like: Tensor) -> Tensor:
-    scalar = torch.as_tensor(value, dtype=accumulation_dtype(like.dtype), device=like.device)
+    dtype = accumulation_dtype(like.dtype)
+    if isinstance(value, float | int):
+        return like.new_full((), value, dtype=dtype)
+    scalar = torch.as_tensor(value, dtype=dtype, device=like.device)
     if scalar.numel() != 1:
         raise ValueError(f"{name} must be one number, got shape {tuple(scalar.shape)}")
     return scalar.reshape(())
@@ -55,7 +132,7 @@ def _row_counts(a: Tensor, b: Tensor, pair_ids: Tensor | None, group: Group) -> 
     except ValueError as error:
         problem = error
     own = [-1, 0, 0] if problem else [*a.shape, pair_ids is not None]
-    counts, dims, with_ids = all_gather(a.new_tensor(own, dtype=torch.long), group).T.tolist()
+    counts, dims, with_ids = all_gather(integers(own, a.device), group).T.tolist()
     if -1 in counts:
         raise problem or ValueError(f"rank {counts.index(-1)} was given bad input; see its error")
     if len(set(dims)) > 1:
@@ -104,9 +181,10 @@ class _Pairs:
         if self._reduction == "mean":
             total = all_reduce(loss.detach().clone(), [self._group])
             loss = with_value(loss, total) / max(1, self.matches.candidates)
-        return ContrastiveOutput(loss, a_to_b, b_to_a, self._index.new_tensor(len(self._index)))
+        return ContrastiveOutput(loss, a_to_b, b_to_a, self._index.new_full((), len(self._index)))
 
 
+@not_compiled
 def contrastive_loss(
     a: Tensor,
     b: Tensor,
@@ -144,6 +222,7 @@ def contrastive_loss(
     return pairs.output((forward + reverse) / 2, a_to_b, b_to_a)
 
 
+@not_compiled
 def siglip_loss(
     a: Tensor,
     b: Tensor,

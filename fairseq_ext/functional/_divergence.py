@@ -7,11 +7,102 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ._checks import check_range
-from ._head import Head
-from ._shard import VocabShard
-from ._token_loss import Options, TwoViewOutput, token_loss
-from ._two_view import TwoView
+from . import _triton
+from ._cross_entropy import CrossEntropy
+from ._engine import (
+    Head,
+    LogitBounds,
+    Options,
+    Stats,
+    Targets,
+    TwoViewOutput,
+    check_range,
+    token_loss,
+)
+from ._parallel import VocabShard
+
+
+class TwoView(CrossEntropy):
+    """Cross-entropy of the first `scored` views plus `kl_weight` times their symmetric KL.
+
+    With p and q the views' distributions and d the difference of their shifted logits,
+
+        KL(p‖q) + KL(q‖p) = Σ (p - q) d
+        ∂/∂a = p (d - Σ p d) + (p - q)
+        ∂/∂b = -q (d - Σ q d) - (p - q)
+
+    so no logarithm is needed. Subtracting before summing keeps the result accurate when the views
+    nearly agree. Further statistics: `kl`, and `mean_gap`, which is Σ p d.
+    """
+
+    def __init__(self, targets: Targets, scored: int, kl_weight: float) -> None:
+        super().__init__(targets, scored)
+        self.kl_weight = kl_weight
+
+    def process(
+        self, logits: Tensor, rows: slice, saved_stats: Stats | None, upstream: Tensor | None
+    ) -> Stats:
+        stats = saved_stats or self.measure_logits(logits, rows)
+        shifted = logits - stats["max_logit"][..., None]
+        # A shard's softmax does its own shifting.
+        probabilities = p, q = self.softmax(logits if self.targets.sharded else shifted, stats)
+        gap, scratch = shifted
+        # A class that both views mask with -inf adds nothing.
+        gap.sub_(scratch).nan_to_num_(0.0, torch.inf, -torch.inf)
+        excess = p - q
+        if saved_stats is None:
+            mean_gap = torch.mul(p, gap, out=scratch).sum(-1)
+            # Σ (p - q) is 0 but for the normalisers' rounding, which would swamp a tiny KL and a
+            # confident model's gradient. As part of `mean_gap` it cancels itself in the gradient.
+            rounding = excess.sum(-1)
+            kl = torch.mul(excess, gap, out=scratch).sum(-1)
+            stats["mean_gap"] = mean_gap + rounding
+            stats["kl"] = kl.addcmul_(rounding, mean_gap.nan_to_num_(posinf=0), value=-1)
+        if upstream is None:
+            return stats
+
+        scored, weight = self.scored, self.kl_weight
+        factors = torch.stack([-stats["mean_gap"], stats["mean_gap"] - stats["kl"]]).mul_(weight)
+        factors[:scored] += self.softmax_factor(stats, rows)
+        p.mul_(torch.add(factors[0, :, None], gap, alpha=weight, out=scratch))
+        q.mul_(torch.sub(factors[1, :, None], gap, alpha=weight, out=scratch))
+        p.add_(excess, alpha=weight)
+        q.sub_(excess, alpha=weight)
+        self.write_gradient(probabilities[:scored], logits[:scored], rows, upstream)
+        torch.mul(probabilities[scored:], upstream[:, None], out=logits[scored:])
+        return stats
+
+    def launch(
+        self, tile: Tensor, rows: slice, saved_stats: Stats | None, upstream: Tensor | None
+    ) -> Stats:
+        stats = saved_stats or _triton.measure_two_views(tile, self.targets, rows, self.scored)
+        if upstream is not None:
+            _triton.two_view_gradient(
+                tile, self.targets, rows, stats, upstream, self.scored, self.kl_weight
+            )
+        return stats
+
+    def gradient_bound(self, logits: LogitBounds) -> float | Tensor:
+        # If no two logits differ by more than r, neither p (d - Σ p d) nor p - q exceeds r / 2.
+        return super().gradient_bound(logits) + self.kl_weight * logits.gap
+
+    def merge(self, shards: Stats) -> Stats:
+        stats = super().merge(shards)
+        below = shards["max_logit"] - stats["max_logit"]
+        mass_p, mass_q = (shards["sum_exp"] * below.exp() / stats["sum_exp"]).unbind(1)
+        # Each shard measured d from its own maxima, under its own conditional distributions.
+        gaps = shards["mean_gap"] + below[:, 0] - below[:, 1]
+        stats["mean_gap"] = (mass_p * gaps).sum(0)
+        between = (mass_p - mass_q) * (gaps - stats["mean_gap"])
+        stats["kl"] = (between + mass_q * shards["kl"]).sum(0)
+        return stats
+
+    def evaluate(self, stats: Stats) -> Stats:
+        values = super().evaluate(stats)
+        values["kl"] = stats["kl"].clamp(min=0)
+        if self.kl_weight:
+            values["loss"].add_(values["kl"], alpha=self.kl_weight)
+        return values
 
 
 def head_two_view_loss(

@@ -8,12 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._collectives import all_gather, all_reduce, rank_in, replicated, with_value
 from ._cross_entropy import head_cross_entropy
-from ._dtensor import local, localise
-from ._head import Head
-from ._shard import VocabShard
-from ._token_loss import LossOutput, Options
+from ._engine import Head, LossOutput, Options, localise, not_compiled
+from ._parallel import VocabShard, all_gather, all_reduce, local, rank_in, replicated, with_value
 
 
 class VocabParallelCrossEntropy(nn.Module):
@@ -45,6 +42,7 @@ class VocabParallelCrossEntropy(nn.Module):
         self._vocab_group = self._batch_groups.pop(int(axis))
         self._options = Options(**options)
 
+    @not_compiled
     def forward(
         self,
         input: Tensor,

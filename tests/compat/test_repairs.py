@@ -4,6 +4,7 @@ import re
 import sys
 
 import pytest
+import torch
 
 from fairseq_ext import compat
 from tests.support.commands import TRAINING, TRANSFORMER, USER_DIR, execute, run, train
@@ -38,6 +39,8 @@ WITHOUT = {
         2,
         "torch.cuda.ByteTensor",
     ),
+    "fp16-on-cpu": (f"{DDP} --fp16", 1, "CUDA"),
+    "overflow-on-cpu": (f"{DDP} --fp16 --fp16-init-scale 65536", 1, "CUDA"),
     "hydra-errors": (
         "hydra-train {hydra}2 common.user_dir=/nowhere",
         1,
@@ -65,6 +68,8 @@ def test_every_repair_is_covered():
 @pytest.mark.parametrize("repair", NEEDED_HERE)
 def test_fails_without_the_repair(repair, data, checkpoint, tmp_path):
     command, ranks, symptom = WITHOUT[repair]
+    if symptom == "CUDA" and torch.cuda.is_available():
+        pytest.skip("it fails in this way only without a GPU")
     command = command.format(data=data, checkpoint=checkpoint, hydra=hydra_options(data, tmp_path))
     failed = run(*command.split(maxsplit=1), ranks=ranks, env={compat.SWITCH: repair}, check=False)
     assert all(outcome.code for outcome in failed.outcomes)

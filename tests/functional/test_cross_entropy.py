@@ -145,7 +145,7 @@ def test_tiles_padding_order_and_offset_change_nothing(tile_rows, padding, offse
 @pytest.mark.parametrize(
     ("trained", "grad_enabled", "reduction", "products"),
     [("hw", True, "sum", 3), ("h", True, "sum", 2), ("w", True, "mean", 2)]
-    + [("hw", False, "sum", 1), ("hw", True, "none", 4)],
+    + [("hw", False, "sum", 1), ("hw", True, "none", 3)],
 )
 def test_no_product_is_wasted(trained, grad_enabled, reduction, products):
     (hidden, weight, _), target = problem()

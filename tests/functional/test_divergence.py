@@ -6,10 +6,13 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fairseq_ext.functional import linear_two_view_loss, symmetric_kl
-from fairseq_ext.functional._distillation import head_distillation_loss
-from fairseq_ext.functional._head import Head
-from fairseq_ext.functional._token_loss import Options
+from fairseq_ext.functional import (
+    Head,
+    Options,
+    head_distillation_loss,
+    linear_two_view_loss,
+    symmetric_kl,
+)
 from tests.support.commands import execute
 from tests.support.references import (
     ALLOWANCE,
@@ -128,10 +131,9 @@ def test_the_maths_imports_no_fairseq():
     assert execute(f'python -c "{code}"').stdout.strip() == "set()"
 
 
-@on_devices
-@pytest.mark.parametrize("dtype", ALLOWANCE)
+@on_backends
 @pytest.mark.parametrize("reduction", ["sum", "none"])
-def test_distillation_matches_the_formula(device, dtype, reduction):
+def test_distillation_matches_the_formula(backend, device, dtype, reduction):
     inputs, target = problem(device=device)
     teacher = [x.to(dtype) for x in problem(dim=5, device=device)[0]]
 
@@ -145,7 +147,7 @@ def test_distillation_matches_the_formula(device, dtype, reduction):
         )
 
     def ours(*inputs):
-        options = Options(**SMOOTHING, reduction=reduction, tile_rows=4)
+        options = Options(**SMOOTHING, reduction=reduction, tile_rows=4, backend=backend)
         heads = Head.from_tensors(inputs), Head.from_tensors(teacher)
         return head_distillation_loss(*heads, target, options, alpha=0.3, temperature=2.5).loss
 

@@ -1,18 +1,33 @@
 """What the kernels need beyond the parity tests, which run on every back end."""
 
+import json
 import math
+import re
+import subprocess
+import tempfile
+import warnings
+from collections import Counter
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from benchmarks.gpu_check import parity
-from fairseq_ext.functional import VocabShard, cross_entropy, linear_two_view_loss
-from fairseq_ext.functional._divergence import head_two_view_loss
-from fairseq_ext.functional._head import Head
-from fairseq_ext.functional._token_loss import Options
+from benchmarks.contenders import HEADS, Problem, step_of
+from fairseq_ext.functional import (
+    Head,
+    Options,
+    VocabShard,
+    cross_entropy,
+    head_two_view_loss,
+    linear_two_view_loss,
+)
+from fairseq_ext.functional._engine import backends
+from fairseq_ext.functional._triton import first_use as first_use_check
+from fairseq_ext.functional._triton import launchers
+from tests.support.commands import ROOT, execute
 from tests.support.pool import on_ranks
-from tests.support.references import DEVICES, problem, value_and_gradients
+from tests.support.references import DEVICES, assert_within_budget, problem, value_and_gradients
 
 triton = pytest.importorskip("triton")
 DEVICE = DEVICES[-1]
@@ -69,62 +84,152 @@ def test_shards():
     assert on_ranks(2, check_shards) == [None, None]
 
 
-def test_the_parity_part_of_gpu_check(capsys):
-    assert parity(DEVICE, 6, (37,))
-    assert capsys.readouterr().out.count("ok   triton") == 3
+@pytest.fixture
+def first_use(monkeypatch):
+    """`auto` as on a GPU that it has not met yet. Gives the names of the kernels launched."""
+    monkeypatch.setattr(backends, "_KERNEL_DEVICE", DEVICE)
+    monkeypatch.setattr(first_use_check, "_passed", set())
+    monkeypatch.setattr(first_use_check, "_failed", set())
+    launched, launch = [], launchers._launch
+    monkeypatch.setattr(launchers, "_launch", lambda *x: (launched.append(x[0]), launch(*x)))
+    return launched
 
 
-def compile_all(capability):
+def every_loss(dtype=torch.float32, tokens=5, vocab=37, device=DEVICE, **options):
+    torch.manual_seed(0)
+    sizes = Problem(tokens, 16, vocab, padding=0.2, dtype=dtype, device=device)
+    return [step_of(partial(loss, **options), inputs(sizes)) for _, loss, inputs in HEADS.values()]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_auto_checks_the_kernels_once_and_leaves_no_trace(first_use, dtype):
+    for step in every_loss(dtype):
+        state, before = torch.get_rng_state(), len(first_use)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            step()
+        with_check = len(first_use) - before
+        step()
+        assert with_check == 2 * (len(first_use) - before - with_check) > 0
+        assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_auto_leaves_the_cpu_and_fp64_to_torch(first_use, monkeypatch):
+    every_loss(torch.float64)[0]()
+    monkeypatch.setattr(backends, "_KERNEL_DEVICE", "cuda")
+    every_loss(device="cpu")[0]()
+    assert not first_use
+
+
+def fail_to_compile(launch, *arguments):
+    raise RuntimeError("Failed to find C compiler")
+
+
+def wrong_gradient(launch, name, programs, tile, *arguments):
+    launch(name, programs, tile, *arguments)
+    if name.endswith("gradient"):
+        tile.mul_(1.02)
+
+
+def wrong_statistic(launch, name, programs, tile, *arguments):
+    launch(name, programs, tile, *arguments)
+    if name == "measure_softmax":
+        arguments[-1].mul_(1.02)
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (fail_to_compile, "Failed to find C compiler"),
+        (wrong_gradient, "another gradient"),
+        (wrong_statistic, "another shifted_sum"),
+    ],
+)
+def test_auto_falls_back_with_one_warning(first_use, monkeypatch, fault, reason):
+    monkeypatch.setattr(launchers, "_launch", partial(fault, launchers._launch))
+    with pytest.warns(RuntimeWarning, match=reason) as caught:
+        results = [step() for step in every_loss(torch.float16) * 2]
+    assert len(caught) == 1
+    expected = [step() for step in every_loss(torch.float16, backend="torch") * 2]
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+
+
+def test_the_contrastive_loss_has_the_kernel_and_siglip_has_none(first_use):
+    from tests.functional.test_contrastive import ours, pairs, plain
+
+    ids = torch.randint(6, (13,), device=DEVICE)
+    for kind in ("siglip", "clip"):
+        assert_within_budget(
+            lambda *x, kind=kind: ours(kind, ids, *x, reduction="none").loss,
+            partial(plain, kind, ids),
+            pairs(13, DEVICE),
+            torch.float16,
+        )
+        assert bool(first_use) == (kind == "clip")
+
+
+def compile_for(capability):
+    """Compile whatever the launchers ask for, as Triton's own launch would on that GPU."""
     from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
 
-    from fairseq_ext.functional import _kernels
+    class Offline:
+        get_current_device = get_current_stream = staticmethod(lambda *_: 0)
+        get_current_target = staticmethod(lambda: GPUTarget("cuda", capability, 32))
 
-    types = {
-        "width": "i32",
-        "height": "i32",
-        "on": "fp32",
-        "off": "fp32",
-        "bests": "*i64",
-        "target_columns": "*i64",
+    triton.runtime.driver.set_active(Offline())
+    backends._KERNEL_DEVICE, compiled = "cpu", {}
+
+    def compile_only(kernel, grid):
+        def launch(*arguments, **options):
+            binary = kernel.warmup(*arguments, grid=grid, **options)
+            compiled[binary.hash] = binary
+
+        return launch
+
+    triton.JITFunction.__getitem__ = compile_only
+    for dtype in (torch.float16, torch.bfloat16, torch.float32):
+        for tokens, vocab, tile_rows in ((20, 50265, None), (1, 64, None), (21, 37, 3), (2, 2, 1)):
+            for reduction in ("sum", "none"):
+                how = {"backend": "triton", "tile_rows": tile_rows, "reduction": reduction}
+                sizes = Problem(tokens, 8, vocab, padding=0.2, dtype=dtype)
+                for _, loss, inputs in HEADS.values():
+                    loss(*inputs(sizes), **how).sum().backward()
+    return [inspect(binary) for binary in compiled.values()]
+
+
+def inspect(binary):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(binary.asm["cubin"])
+        cubin.flush()
+        tool = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(tool, text=True)))
+    # A loop is a label and, further down, a branch back to it.
+    ptx = binary.asm["ptx"]
+    loops = "".join(
+        body for _, body in re.findall(r"(?s)(\$L__BB\w+):(.*?)bra(?:.uni)?\s+\1;", ptx)
+    )
+    return {
+        "name": binary.name,
+        "target": re.search(r"\.target sm_(\d+)", ptx)[1],
+        "registers": int(usage["REG"]),
+        "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
+        "accesses": sorted(set(re.findall(r"(?:ld|st)\.global\S*", loops))),
+        "barriers": loops.count("bar.sync"),
+        "wide_offsets": bool(re.search(r"arith.muli .*: i64", binary.asm["ttir"])),
     }
-    variants = [
-        (_kernels.measure_softmax, {"SMOOTH": True}),
-        (_kernels.measure_divergence, {}),
-        (_kernels.write_gradient, {"VIEWS": 1, "SCORED": 1}),
-        (_kernels.write_gradient, {"VIEWS": 2, "SCORED": 2}),
-    ]
-    built = []
-    for dtype in ("fp16", "bf16", "fp32"):
-        for kernel, constants in variants:
-            constants = {**constants, "BLOCK": 4096}
-            known = {**types, "tile": f"*{dtype}", **dict.fromkeys(constants, "constexpr")}
-            source = ASTSource(
-                kernel, {name: known.get(name, "*fp32") for name in kernel.arg_names}, constants
-            )
-            assembly = triton.compile(
-                source, GPUTarget("cuda", capability, 32), {"num_warps": 8}
-            ).asm
-            row_offset_is_wide = any(
-                "arith.muli" in x and ": i64" in x for x in assembly["ttir"].splitlines()
-            )
-            built.append(
-                bool(assembly["cubin"])
-                and f"sm_{capability}" in assembly["ptx"]
-                and row_offset_is_wide
-            )
-    return built
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-def test_the_kernels_compile_ahead_of_time(capability, tmp_path):
-    from tests.support.commands import ROOT, execute
-
-    code = f"from {__name__} import compile_all; print(compile_all({capability}))"
+def test_each_kernel_compiles_once_per_dtype_to_vector_accesses_with_no_spill(capability, tmp_path):
+    code = f"import json, {__name__} as t; print(json.dumps(t.compile_for({capability})))"
     env = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    assert (
-        execute(f"python -c '{code}'", env=env, cwd=ROOT).stdout.strip().endswith(str([True] * 12))
-    )
+    output = execute(f"python -c '{code}'", env=env, cwd=ROOT).stdout
+    kernels = json.loads(re.search(r"^\[\{.*", output, re.MULTILINE)[0])
+    assert sorted(Counter(kernel["name"] for kernel in kernels).values()) == [3] * 6
+    for kernel in kernels:
+        assert kernel["target"] == str(capability) and kernel["wide_offsets"], kernel
+        assert kernel["spilled"] == kernel["barriers"] == 0 and kernel["registers"] <= 128, kernel
+        assert kernel["accesses"] and all(".v4.b32" in x for x in kernel["accesses"]), kernel
 
 
 def test_where_it_cannot_run_the_error_says_why(monkeypatch):

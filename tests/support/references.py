@@ -1,12 +1,14 @@
 """The formulas written plainly, and the rule for how close we must come."""
 
 import importlib.util
+import os
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+HAS_TRITON = importlib.util.find_spec("triton") is not None
 on_devices = pytest.mark.parametrize("device", DEVICES)
 
 # How far our error may exceed the plain computation's in the same dtype: (values, gradients).
@@ -21,12 +23,11 @@ ALLOWANCE = {
 on_backends = pytest.mark.parametrize(
     ("backend", "device", "dtype"),
     [("torch", device, dtype) for device in DEVICES for dtype in ALLOWANCE]
-    + [
-        ("triton", DEVICES[-1], dtype)
-        for dtype in list(ALLOWANCE)[1:]
-        if importlib.util.find_spec("triton")
-    ],
+    + [("triton", DEVICES[-1], dtype) for dtype in list(ALLOWANCE)[1:] if HAS_TRITON],
 )
+# For models on the CPU, where the kernels run only under the interpreter.
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1" and HAS_TRITON
+on_cpu_backends = pytest.mark.parametrize("backend", ["torch", *["triton"] * INTERPRETED])
 
 
 def widened(logits):
@@ -84,18 +85,45 @@ def problem(views=1, shape=(3, 7), dim=8, vocab=37, device="cpu"):
     return [tensor.to(device) for tensor in tensors], target.to(device)
 
 
+_NEED_VALUES = ("_local_scalar_dense", "nonzero", "bincount", "masked_select", "equal", "_unique2")
+
+
 class Operations(TorchDispatchMode):
-    """Records the multiply-adds, the largest tensor made, and the reads of a tensor's value."""
+    """Records the products, the largest tensor made, and what would make a GPU's host wait."""
 
     def __init__(self):
         super().__init__()
         self.multiply_adds = self.largest = self.host_reads = 0
+        self.products = []
+
+    def __enter__(self):
+        # On the CPU these never reach the dispatcher.
+        self._patch = pytest.MonkeyPatch()
+        for name in ("tolist", "numpy"):
+            self._patch.setattr(torch.Tensor, name, self._counted(getattr(torch.Tensor, name)))
+        return super().__enter__()
+
+    def __exit__(self, *exception):
+        self._patch.undo()
+        return super().__exit__(*exception)
+
+    def _counted(self, read):
+        def counted(tensor):
+            self.host_reads += 1
+            return read(tensor)
+
+        return counted
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
         if name in ("mm", "addmm", "addmm_"):
-            self.multiply_adds += args[-2].numel() * args[-1].shape[1]
-        self.host_reads += name in ("_local_scalar_dense", "nonzero", "bincount")
+            left, right = [x for x in args if isinstance(x, torch.Tensor)][-2:]
+            self.multiply_adds += left.numel() * right.shape[1]
+            self.products.append((left, right, result))
+        masks = name in ("index", "index_put", "index_put_") and any(
+            index is not None and index.dtype == torch.bool for index in args[1]
+        )
+        self.host_reads += masks or name in _NEED_VALUES
         if isinstance(result, torch.Tensor):
             self.largest = max(self.largest, result.untyped_storage().nbytes() // result.itemsize)
         return result

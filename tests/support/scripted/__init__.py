@@ -3,6 +3,8 @@
 import torch
 from fairseq.criterions import register_criterion
 from fairseq.models import BaseFairseqModel, register_model, register_model_architecture
+from fairseq.tasks import register_task
+from fairseq.tasks.translation import TranslationConfig, TranslationTask
 
 from fairseq_ext import metrics
 from fairseq_ext.criterions import Criterion, CriterionConfig
@@ -72,3 +74,13 @@ class EveryStatistic(Criterion):
     def compute(self, model, sample):
         loss = sum(model(**sample["net_input"])["losses"].values())
         return {"loss": loss, "sample_size": 1, **row_values(sample["net_input"]["src_tokens"])}
+
+
+@register_task("compiled_translation", dataclass=TranslationConfig)
+class CompiledTranslation(TranslationTask):
+    def build_model(self, *args, **kwargs):
+        def backend(graph, _):
+            print("compiling a graph", flush=True)
+            return graph.forward
+
+        return torch.compile(super().build_model(*args, **kwargs), backend=backend)

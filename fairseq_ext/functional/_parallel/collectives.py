@@ -9,8 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._objective import accumulation_dtype
-
 Group = Any
 """A process group, None for all ranks, or `ALONE`."""
 
@@ -24,6 +22,11 @@ def world_size(group: Group) -> int:
 
 def rank_in(group: Group) -> int:
     return dist.get_rank(group) if world_size(group) > 1 else 0
+
+
+def integers(values: Sequence[int], device: torch.device) -> Tensor:
+    """Unlike `torch.tensor(values, device=device)`, this does not wait for the device."""
+    return torch.tensor(values, dtype=torch.long, device="cpu").to(device, non_blocking=True)
 
 
 def all_gather(tensor: Tensor, group: Group) -> Tensor:
@@ -40,7 +43,7 @@ def all_reduce(tensor: Tensor, groups: Sequence[Group]) -> Tensor:
     """The sum over all of `groups`, in at least fp32. It may overwrite `tensor`."""
     for group in groups:
         if world_size(group) > 1:
-            tensor = tensor.to(accumulation_dtype(tensor.dtype)).contiguous()
+            tensor = tensor.to(torch.promote_types(tensor.dtype, torch.float32)).contiguous()
             dist.all_reduce(tensor, group=group)
     return tensor
 

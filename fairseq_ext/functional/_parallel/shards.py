@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._collectives import all_gather
-from ._objective import Stats
+from .collectives import all_gather, integers
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class VocabShard:
     group: dist.ProcessGroup | None = None
 
 
-def gather_statistics(stats: Stats, shard: VocabShard) -> Stats:
+def gather_statistics(stats: dict[str, Tensor], shard: VocabShard) -> dict[str, Tensor]:
     """Every shard's statistics from one collective, in fp64, which holds class indices exactly."""
     packed = torch.cat([value.flatten().double() for value in stats.values()])
     parts = all_gather(packed, shard.group).split([value.numel() for value in stats.values()], 1)
@@ -36,16 +35,20 @@ def gather_statistics(stats: Stats, shard: VocabShard) -> Stats:
     }
 
 
-def check_shards(shard: VocabShard, width: int, target: Tensor, problem: Exception | None) -> None:
+def check_shards(
+    shard: VocabShard, width: int, target: Tensor, problem: Exception | None
+) -> Tensor:
     """Raise on every rank if any rank's input is wrong, so that none waits in a later collective.
 
-    `problem` is what this rank's own checks found.
+    `problem` is what this rank's own checks found. Returns `target` on the host, where it travels
+    with the ranks' answers so that the host waits only once.
     """
     flat = target.flatten().long()
     checksum = (flat * torch.arange(1, len(flat) + 1, device=flat.device)).sum()
-    own = flat.new_tensor([shard.start, shard.stop, shard.vocab_size, width, problem is not None])
-    ranks = all_gather(torch.cat([own, flat.new_tensor([len(flat)]), checksum[None]]), shard.group)
-    starts, stops, sizes, widths, failures, lengths, checksums = ranks.T.tolist()
+    own = [shard.start, shard.stop, shard.vocab_size, width, problem is not None, len(flat)]
+    ranks = all_gather(torch.cat([integers(own, flat.device), checksum[None]]), shard.group)
+    answers, flat = torch.cat([ranks.flatten(), flat]).cpu().split([ranks.numel(), len(flat)])
+    starts, stops, sizes, widths, failures, lengths, checksums = answers.view_as(ranks).T.tolist()
     ranges = list(zip(starts, stops, strict=True))
     layout = ", ".join(f"rank {rank}: [{a}, {b})" for rank, (a, b) in enumerate(ranges))
     if len(set(sizes)) > 1:
@@ -71,3 +74,4 @@ def check_shards(shard: VocabShard, width: int, target: Tensor, problem: Excepti
             )
     if len(set(zip(lengths, checksums, strict=True))) > 1:
         raise ValueError("target differs between the ranks of a vocabulary group; pass the same")
+    return flat

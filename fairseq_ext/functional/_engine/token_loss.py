@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from ._backends import BACKENDS, on_backend
-from ._checks import check_choice, check_classes, check_head, check_range, check_target
-from ._dtensor import local, localise
-from ._head import Head
-from ._objective import Objective
-from ._shard import VocabShard, check_shards
-from ._softmax import Targets
-from ._tiles import tiled_loss
+from .._parallel import VocabShard, check_shards, local, shard_of
+from .backends import BACKENDS
+from .checks import check_choice, check_head, check_range, check_target
+from .head import Head
+from .objective import Objective
+from .targets import Targets, find_positions
+from .tiles import not_compiled, tiled_loss
 
 SMOOTH_OVER = ("all", "others")
 REDUCTIONS = ("mean", "sum", "none")
@@ -79,7 +77,18 @@ class Options:
         return 1 - smoothing, smoothing / (vocab_size - 1)
 
 
-def _check(head: Head, names: Sequence[str], target: Tensor, shard: VocabShard | None) -> None:
+def localise(head: Head, shard: VocabShard | None) -> tuple[Head, VocabShard | None]:
+    """Replace DTensors by their local slices, and find the shard that they imply."""
+    if head.weight is None:
+        shard = shard_of(head.views[0], "logits", shard)
+    else:
+        shard = shard_of(head.weight, "weight", shard)
+    return Head.from_tensors([local(part) for part in head.tensors]), shard
+
+
+def _checked_target(
+    head: Head, names: Sequence[str], target: Tensor, shard: VocabShard | None
+) -> Tensor:
     try:
         check_head(head, names)
         check_target(target, head.views[0], names[0])
@@ -87,10 +96,10 @@ def _check(head: Head, names: Sequence[str], target: Tensor, shard: VocabShard |
         if shard is not None:
             check_shards(shard, 0, target, problem)
         raise
-    if shard is not None:
-        check_shards(shard, head.width, target, None)
+    return target if shard is None else check_shards(shard, head.width, target, None)
 
 
+@not_compiled
 def token_loss(
     make_objective: Callable[[Targets], Objective],
     head: Head,
@@ -106,27 +115,33 @@ def token_loss(
     Ignored positions are dropped before the projection, unless `visit_ignored` is set.
     """
     (head, shard), target = localise(head, options.shard), local(target)
-    _check(head, names, target, shard)
-    whole = shard or VocabShard(0, head.width, head.width)
-    classes = target.flatten().long()
-    check_classes(classes, whole.vocab_size, options.ignore_index)
-    live = classes != options.ignore_index
-    index = (torch.ones_like(live) if visit_ignored else live).nonzero().flatten()
-    on, off = options.target_weights(whole.vocab_size)
-    classes = classes.masked_fill(~live, -1)[index]
-    objective = make_objective(Targets(classes, on, off, options.z_loss, whole.start, whole.stop))
+    checked = _checked_target(head, names, target, shard)
+    vocab_size = head.width if shard is None else shard.vocab_size
+    index, classes, count = find_positions(
+        checked, vocab_size, options.ignore_index, visit_ignored, target.device
+    )
+    targets = Targets(
+        classes,
+        head.width,
+        *options.target_weights(vocab_size),
+        z_loss=options.z_loss,
+        start=0 if shard is None else shard.start,
+        sharded=shard is not None,
+        some_ignored=count < len(index),
+    )
     loss, report = tiled_loss(
-        on_backend(objective, options.backend, target.device, head.logit_dtype()),
+        make_objective(targets),
         head,
         index,
         summed=options.reduction != "none",
+        backend=options.backend,
         tile_rows=options.tile_rows,
         shard=shard,
         frozen=frozen,
     )
-    count = live.sum()
     if options.reduction == "mean":
-        loss = loss / count.clamp(min=1)
+        loss = loss / max(count, 1)
     elif options.reduction == "none":
-        loss = loss.new_zeros(len(live)).index_copy(0, index, loss).view(target.shape)
-    return {"loss": loss, "count": count, **{name: rows.sum() for name, rows in report.items()}}
+        loss = loss.new_zeros(target.numel()).index_copy(0, index, loss).view(target.shape)
+    sums = {name: rows.sum() for name, rows in report.items()}
+    return {"loss": loss, "count": index.new_full((), count), **sums}

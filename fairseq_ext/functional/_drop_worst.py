@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ._checks import check_range
+from ._engine import check_range
 
 
 def drop_worst(losses: Tensor, ratio: float) -> Tensor:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._head import Head
+from .head import Head
 
 
 def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
@@ -82,12 +82,3 @@ def check_target(target: Tensor, view: Tensor, name: str) -> None:
         )
     if target.device != view.device:
         raise ValueError(f"{name} is on {view.device} but target is on {target.device}")
-
-
-def check_classes(classes: Tensor, vocab_size: int, ignore_index: int) -> None:
-    stray = classes[((classes < 0) | (classes >= vocab_size)) & (classes != ignore_index)]
-    if len(stray):
-        raise ValueError(
-            f"target {int(stray[0])} is out of range for a vocabulary of {vocab_size}; "
-            f"targets must be in [0, {vocab_size}) or equal ignore_index ({ignore_index})"
-        )

@@ -6,16 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
-from ._head import Head
-from ._shard import VocabShard
+from .shards import VocabShard
 
 
-def is_dtensor(tensor: Tensor | None) -> bool:
+def _is_dtensor(tensor: Tensor | None) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
 def local(tensor: Any) -> Any:
-    if not is_dtensor(tensor):
+    if not _is_dtensor(tensor):
         return tensor
     if any(placement.is_partial() for placement in tensor.placements):
         raise ValueError(
@@ -24,7 +23,13 @@ def local(tensor: Any) -> Any:
     return tensor.to_local()
 
 
-def _shard_of(tensor: Any, dim: int, name: str) -> VocabShard | None:
+def shard_of(tensor: Any, name: str, given: VocabShard | None) -> VocabShard | None:
+    """The shard of a DTensor `"weight"` or `"logits"`; for a plain tensor, the `given` one."""
+    if not _is_dtensor(tensor):
+        return given
+    if given is not None:
+        raise ValueError(f"{name} is a DTensor, which knows its own shard; leave out shard=")
+    dim = 0 if name == "weight" else tensor.dim() - 1
     mesh, size = tensor.device_mesh, tensor.shape[dim]
     split = {
         axis: placement.dim % tensor.dim()
@@ -42,15 +47,3 @@ def _shard_of(tensor: Any, dim: int, name: str) -> VocabShard | None:
     step, rank = -(-size // mesh.size(axes[0])), mesh.get_local_rank(axes[0])
     start, stop = min(size, rank * step), min(size, (rank + 1) * step)
     return VocabShard(start, stop, size, mesh.get_group(axes[0]))
-
-
-def localise(head: Head, shard: VocabShard | None) -> tuple[Head, VocabShard | None]:
-    first = head.views[0]
-    tensor, dim, name = (
-        (first, first.dim() - 1, "logits") if head.weight is None else (head.weight, 0, "weight")
-    )
-    if is_dtensor(tensor):
-        if shard is not None:
-            raise ValueError(f"{name} is a DTensor, which knows its own shard; leave out shard=")
-        shard = _shard_of(tensor, dim, name)
-    return Head.from_tensors([local(part) for part in head.tensors]), shard

@@ -1,0 +1,218 @@
+"""What a head would cost on a GPU, counted without one.
+
+A step runs on the meta device, where tensors have shapes and no data, and every operation that
+reaches torch's dispatcher is charged as one launch that reads its inputs and writes its outputs
+once. A Triton kernel is charged the loads and stores that one of its programs makes under the
+interpreter, times its grid. Caches are not modelled, for anyone.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from benchmarks.harness import Step
+from fairseq_ext.functional._triton import launchers
+
+# An H100's half-precision products, its memory, and one launch.
+FLOPS_PER_SECOND, BYTES_PER_SECOND, SECONDS_PER_LAUNCH = 750e12, 2.7e12, 4e-6
+
+_PRODUCTS = {"mm", "addmm", "addmm_"}
+_NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view"}
+_ONLY_WRITE = {"fill_", "zero_", "zeros_like", "ones_like", "full_like"}
+_ONLY_WRITE |= {"new_zeros", "new_ones", "new_full", "copy_"}
+# These touch as much of their first argument as they return, or as they are given to put there.
+_PICK = {"gather", "index", "index_select", "nll_loss_forward"}
+_PUT = {"scatter_", "scatter_add_", "index_copy_", "index_add_", "index_put_"}
+_NEEDS_VALUES = {"_local_scalar_dense", "nonzero", "masked_select", "bincount"}
+
+
+@dataclass
+class Cost:
+    multiply_adds: int = 0
+    product_seconds: float = 0.0
+    """Each product takes the longer of its arithmetic and its operands' traffic."""
+    bytes: int = 0
+    """Moved outside the products."""
+    launches: int = 0
+    host_waits: int = 0
+    peak_bytes: int = 0
+    """Allocated during the step, the gradients included."""
+
+    @property
+    def modelled_seconds(self) -> float:
+        traffic = self.bytes / BYTES_PER_SECOND
+        return self.product_seconds + traffic + self.launches * SECONDS_PER_LAUNCH
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _size(tree: Any) -> int:
+    """In bytes on the device. A broadcast dimension is read once."""
+    return sum(
+        x.itemsize * math.prod(n if step else min(n, 1) for n, step in zip(x.shape, x.stride()))  # noqa: B905
+        for x in _tensors(tree)
+        if x.is_meta
+    )
+
+
+@contextmanager
+def _softmax_as_on_cuda() -> Iterator[None]:
+    """CUDA's softmax widens fp16 as it reads it. Other devices convert the whole input first."""
+
+    def on_cuda(usual: Any, widening: Any) -> Any:
+        def softmax(logits: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+            if (logits.dtype, dtype) == (torch.float16, torch.float32):
+                return widening(logits, dim, True)
+            return usual(logits, dim, dtype=dtype)
+
+        return softmax
+
+    # `F.softmax` and `F.log_softmax` call these methods.
+    with patch.multiple(
+        Tensor,
+        softmax=on_cuda(torch.softmax, torch._softmax),
+        log_softmax=on_cuda(torch.log_softmax, torch._log_softmax),
+    ):
+        yield
+
+
+class Counter(TorchDispatchMode):
+    """Charges `cost` with what runs on the meta device."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Targets, and what is made of them alone, keep their values: shapes depend on those.
+        self._values: Any = WeakTensorKeyDictionary()
+        self.restart()
+
+    def restart(self) -> None:
+        self.cost = Cost()
+        self._allocated: dict[StorageWeakRef, int] = {}
+        self._previous = ""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.ops.aten.scatter_add.default and self._previous == "new_zeros":
+            # `gather`'s backward pass works in place unless a dispatch mode, like this, watches.
+            func = torch.ops.aten.scatter_add_.default
+        name, inputs = func.overloadpacket.__name__, _tensors((args, kwargs))
+        self._previous, result = name, self._run(func, name, args, kwargs)
+        if any(tensor.is_meta for tensor in (*inputs, *_tensors(result))):
+            self._track_memory(inputs, _tensors(result))
+            if not func.is_view and name not in _NO_KERNEL:
+                self._charge(name, args, kwargs, result)
+        return result
+
+    def _run(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+        inputs, device = _tensors((args, kwargs)), kwargs.get("device")
+        on_device = [tensor for tensor in inputs if tensor.is_meta]
+        if not on_device:
+            result = func(*args, **kwargs)
+            if inputs and name == "_to_copy" and result.is_meta:
+                self._values[result] = inputs[0].to(result.dtype)
+                self.cost.host_waits += not kwargs.get("non_blocking")
+            return result
+        masked = name.startswith("index") and any(x.dtype == torch.bool for x in _tensors(args[1]))
+        to_host = name == "_to_copy" and device is not None and device.type == "cpu"
+        waits = name in _NEEDS_VALUES or masked or to_host
+        self.cost.host_waits += waits
+        if not all(tensor in self._values for tensor in on_device):
+            return func(*args, **kwargs)
+        known_args, known_kwargs = tree_map_only(
+            Tensor, lambda x: self._values.get(x, x), (args, kwargs)
+        )
+        if name in _NO_KERNEL or name.startswith("new_"):
+            return func(*args, **kwargs)
+        values = func(*known_args, **{**known_kwargs, **({"device": "cpu"} if device else {})})
+        if to_host or not _tensors(values):
+            return values
+        result = values.to("meta") if waits else func(*args, **kwargs)
+        self._values.update(zip(_tensors(result), _tensors(values), strict=True))
+        return result
+
+    def _track_memory(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        given = {StorageWeakRef(tensor.untyped_storage()) for tensor in inputs}
+        self._allocated = {ref: n for ref, n in self._allocated.items() if not ref.expired()}
+        for tensor in outputs:
+            if tensor.is_meta and (ref := StorageWeakRef(tensor.untyped_storage())) not in given:
+                self._allocated[ref] = tensor.untyped_storage().nbytes()
+        self.cost.peak_bytes = max(self.cost.peak_bytes, sum(self._allocated.values()))
+
+    def _charge(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        cost, written = self.cost, _size(result)
+        others = _size((args[1:], {key: x for key, x in kwargs.items() if key != "out"}))
+        cost.launches += 1
+        if name in _PRODUCTS:
+            a, b = _tensors(args)[-2:]
+            multiply_adds = a.numel() * b.shape[1]
+            added = _size(args[0]) if name != "mm" and kwargs.get("beta", 1) else 0
+            traffic = (_size((a, b)) + added + written) / BYTES_PER_SECOND
+            cost.multiply_adds += multiply_adds
+            cost.product_seconds += max(2 * multiply_adds / FLOPS_PER_SECOND, traffic)
+        elif name in _ONLY_WRITE:
+            cost.bytes += others + written
+        elif name in _PICK:
+            cost.bytes += others + 2 * written
+        elif name in _PUT:
+            cost.bytes += others + _size(_tensors(args)[-1]) * (2 if "add" in name else 1)
+        else:
+            cost.bytes += _size(args[:1]) + others + written
+            if name.endswith("softmax") and not args[0].is_contiguous():
+                cost.bytes += 2 * _size(args[0])
+
+
+@contextmanager
+def _counted_kernels(counter: Counter) -> Iterator[None]:
+    launch = launchers._launch
+
+    def counted_launch(name: str, programs: int, *arguments: Any) -> None:
+        from triton.runtime import interpreter
+
+        moved = []
+
+        def load(_: Any, mask: Any, __: Any, dtype: Any) -> Any:
+            moved.append(int(mask.sum()) * np.dtype(dtype).itemsize)
+            return np.ones(mask.shape, dtype)
+
+        def store(_: Any, values: Any, mask: Any) -> None:
+            moved.append(int(mask.sum()) * values.itemsize)
+
+        # No memory is touched, so one row on the CPU can stand in for any tensor.
+        stand_ins = tree_map_only(
+            Tensor, lambda x: torch.empty(x.shape[-1:], dtype=x.dtype), arguments
+        )
+        with patch.multiple(interpreter._interpreter, load=load, store=store):
+            launch(name, 1, *stand_ins)
+        counter.cost.bytes += programs * sum(moved)
+        counter.cost.launches += 1
+
+    with patch.object(launchers, "_launch", counted_launch):
+        yield
+
+
+def count(make_step: Callable[[], Step]) -> Cost:
+    """The cost of the step that `make_step` builds on the meta device.
+
+    For `backend="triton"`, TRITON_INTERPRET must be 1 before Triton is imported.
+    """
+    with Counter() as counter, _softmax_as_on_cuda(), _counted_kernels(counter):
+        step = make_step()
+        step()  # what is done once per process is not a step's cost
+        counter.restart()
+        step()
+    return counter.cost

@@ -1,0 +1,35 @@
+"""fairseq's trainer, built as `fairseq-train` builds it, to take updates one at a time."""
+
+from __future__ import annotations
+
+import torch
+
+from examples.commands import USER_DIR, arguments
+
+
+class Updates:
+    """Each call is one whole update. The same flags give the same weights and batches."""
+
+    def __init__(self, *flags: object) -> None:
+        from fairseq import options, tasks
+        from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+        from fairseq.trainer import Trainer
+
+        fixed = "--optimizer adam --lr 1e-4 --num-workers 0 --distributed-world-size 1"
+        words = arguments(*flags, fixed, "--user-dir", USER_DIR)
+        args = options.parse_args_and_arch(options.get_training_parser(), words)
+        cfg = convert_namespace_to_omegaconf(args)
+        torch.manual_seed(1)
+        task = tasks.setup_task(cfg.task)
+        model, criterion = task.build_model(cfg.model), task.build_criterion(cfg.criterion)
+        self.trainer = Trainer(cfg, task, model, criterion)
+        self._batches = self.trainer.get_train_iterator(epoch=1).next_epoch_itr()
+        self.tokens: list[int] = []
+
+    def __call__(self) -> None:
+        from fairseq.logging import metrics
+
+        batch = next(self._batches)
+        self.tokens.append(batch["ntokens"])
+        with metrics.aggregate("train_inner"):
+            self.trainer.train_step([batch])

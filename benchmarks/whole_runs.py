@@ -1,0 +1,50 @@
+"""The peak memory and the speed of whole `fairseq-train` runs with a large vocabulary."""
+
+from __future__ import annotations
+
+import multiprocessing
+import resource
+from statistics import median
+
+from benchmarks.report import table
+from benchmarks.training import FUSED, STOCK, WORK
+from examples.commands import read_records
+from examples.translation import pipeline
+
+_RUN = "--lr 1e-4 --max-update 4 --log-interval 1 --disable-validation --no-save --cpu"
+
+
+def _train(options: str) -> tuple[list[float], float]:
+    """In a process of its own, whose one child's peak is then the run's."""
+    log = pipeline.train(None, WORK / "whole-run", options, _RUN)
+    speeds = [record["wps"] for record in read_records(log, "train_inner")[1:]]
+    return speeds, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
+
+
+def _compare(options: str, stock: str, fused: str) -> str:
+    speeds: dict[str, list[float]] = {stock: [], fused: []}
+    peaks = dict.fromkeys(speeds, 0.0)
+    for name in [stock, fused] * 2:
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            wps, peak = pool.apply(_train, [f"{options} --criterion {name}"])
+        speeds[name] += wps
+        peaks[name] = max(peaks[name], peak)
+    rows = [
+        [
+            f"`{name}`",
+            f"{median(wps):,.0f}",
+            f"{median(wps) / median(speeds[stock]):.2f}",
+            f"{peaks[name]:,.0f}",
+            f"{peaks[name] / peaks[stock]:.2f}",
+        ]
+        for name, wps in speeds.items()
+    ]
+    return table(["Criterion", "Words per second", "× stock", "Peak MB", "× stock"], rows)
+
+
+def translation() -> str:
+    options = (
+        "--task dummy_mt --dict-size 255996 --src-len 32 --tgt-len 32 --batch-size 48 "
+        f"{pipeline.transformer(dim=256, ffn=1024)} --share-all-embeddings --label-smoothing 0.1"
+    )
+    return _compare(options, STOCK, FUSED)

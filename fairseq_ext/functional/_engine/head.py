@@ -1,0 +1,96 @@
+"""The features of some positions, and the linear map that makes their logits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _autocast_dtype(device: torch.device) -> torch.dtype | None:
+    if device.type == "meta":
+        return None
+    if hasattr(torch, "get_autocast_dtype"):
+        enabled = torch.is_autocast_enabled(device.type)
+        return torch.get_autocast_dtype(device.type) if enabled else None
+    # Before torch 2.4, as in an old fairseq environment, an empty product tells.
+    probe = torch.empty(0, 0, device=device, dtype=torch.float32)
+    dtype = (probe @ probe).dtype
+    return None if dtype == torch.float32 else dtype
+
+
+@dataclass(frozen=True)
+class Head:
+    """One or more views of the same positions, and the linear map that makes their logits.
+
+    With no `weight`, the views are the logits themselves.
+    """
+
+    views: tuple[Tensor, ...]
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return (*self.views, self.weight, self.bias)
+
+    @classmethod
+    def from_tensors(cls, tensors: Sequence[Any]) -> Head:
+        *views, weight, bias = tensors
+        return cls(tuple(views), weight, bias)
+
+    @property
+    def width(self) -> int:
+        """The number of logits per position on this rank."""
+        return self.views[0].shape[-1] if self.weight is None else self.weight.shape[0]
+
+    def map_views(self, change: Callable[[Tensor], Tensor]) -> Head:
+        return Head(tuple(map(change, self.views)), self.weight, self.bias)
+
+    def flattened(self) -> Head:
+        return self.map_views(lambda view: view.reshape(view.shape[:-1].numel(), view.shape[-1]))
+
+    def logit_dtype(self) -> torch.dtype:
+        """The dtype that `F.linear` would return here."""
+        dtype = self.views[0].dtype
+        if self.weight is None or dtype == torch.float64:
+            return dtype
+        return _autocast_dtype(self.weight.device) or dtype
+
+
+class LogitBounds:
+    """What is known of a flattened head's fp16 logits before any is made: |h·w| ≤ ‖h‖ ‖w‖.
+
+    Only the positions in `index` count, since the others may hold anything.
+    """
+
+    def __init__(self, head: Head, index: Tensor) -> None:
+        self._head, self._index = head, index
+
+    @cached_property
+    def _weight_norm(self) -> Tensor:
+        return torch.linalg.vector_norm(self._head.weight, dim=-1, dtype=torch.float32).max()
+
+    def _largest_product(self, rows: Tensor) -> Tensor:
+        norms = torch.linalg.vector_norm(rows, dim=-1, dtype=torch.float32)
+        return norms[self._index].max() * self._weight_norm
+
+    @cached_property
+    def log_normalizer(self) -> Tensor:
+        """At least the magnitude of every logsumexp."""
+        head = self._head
+        bound = torch.stack([self._largest_product(view) for view in head.views]).max()
+        # The highest bias, not the largest: a class may be masked with -inf.
+        offset = 0 if head.bias is None else head.bias.max().abs()
+        return bound + offset + math.log(head.width)
+
+    @cached_property
+    def gap(self) -> Tensor:
+        """At least the difference between two views' logits, their rounding included."""
+        a, b = self._head.views
+        return self._largest_product(a.float() - b) + self.log_normalizer * 2**-9

@@ -1,0 +1,261 @@
+"""The tile loop that every loss shares: project, measure, differentiate, project back.
+
+There are two ways to the gradients, and both take three matrix products where they can.
+
+- In the backward pass, where the loss scale is known. The forward pass keeps a few numbers per row
+  and its last tile, so only the other tiles, if there are any, are projected twice.
+- In the forward pass, for a summed loss. They wait in fp32 for the backward pass to scale them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .._parallel import VocabShard, all_reduce, gather_statistics
+from .backends import choose_backend
+from .head import Head, LogitBounds
+from .objective import Objective, Stats, accumulation_dtype, join_rows, select_rows, spans
+from .products import Gradients, Projector, fp16_products_reach_fp32, padded_width
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Logits per tile, and the fewest and most rows. Short tiles starve the matrix products, and past
+# the upper bound they get no faster.
+_CPU_TILE = (2**24, 128, 512)
+# Bytes per tile, and the fewest rows over all views. Every tile reads and writes the weight's fp32
+# gradient, which would take longer than the product itself below about a thousand rows.
+_GPU_TILE = (2**29, 2048)
+# The largest power of two in fp16. It leaves a factor of two for rounding.
+_FP16_EXPONENT = 15
+
+
+def not_compiled(function: _Function) -> _Function:
+    """Make `torch.compile` break its graph here, and leave `function` and its callees alone."""
+    # Unlike torch.compiler.disable, this does not import the compiler until the first call.
+    return getattr(torch, "_disable_dynamo", lambda same: same)(function)
+
+
+def _default_tile_rows(count: int, views: int, vocab_size: int, like: Tensor) -> int:
+    if like.device.type == "cpu":
+        logits, fewest, most = _CPU_TILE
+        return min(most, max(fewest, logits // (views * vocab_size) // 64 * 64))
+    size, fewest = _GPU_TILE
+    most = max(size // (views * vocab_size * like.element_size()), fewest // views)
+    # Equal tiles, since a short last one would cost as much traffic as a tall one.
+    tiles = max(1, -(-count // most))
+    return max(1, -(-count // tiles))
+
+
+def _without_autocast(device: torch.device) -> Any:
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    objective: Objective
+    index: Tensor
+    summed: bool
+    dtype: torch.dtype
+    differentiable: bool
+    backend: str
+    tile_rows: int | None
+    shard: VocabShard | None
+    frozen: Head | None
+
+
+class _Tiles:
+    """One buffer that holds each tile of a head's logits in turn."""
+
+    def __init__(self, plan: _Plan, head: Head) -> None:
+        self._plan, self._head = plan, head
+        self._projector = Projector(head, plan.dtype)
+        self._frozen = None if plan.frozen is None else Projector(plan.frozen, plan.dtype)
+        self._views = len(head.views) + (0 if plan.frozen is None else len(plan.frozen.views))
+        count, like = len(plan.index), plan.index.new_empty(0, dtype=plan.dtype)
+        # Sized by the whole vocabulary, so that a shard's tile shrinks with its weight.
+        vocab_size = head.width if plan.shard is None else plan.shard.vocab_size
+        step = plan.tile_rows or _default_tile_rows(count, self._views, vocab_size, like)
+        self._spans = list(spans(count, step))
+        columns = padded_width(head.width, plan.dtype)
+        self._buffer = like.new_empty((self._views, min(step, count), columns))
+        self._held_rows: slice | None = None
+        self._process = choose_backend(plan.objective, plan.backend, self._buffer, head.width)
+
+    def _logits(self, rows: slice) -> Tensor:
+        index, own, width = self._plan.index[rows], len(self._head.views), self._head.width
+        shape = torch.Size((self._views, len(index), self._buffer.shape[-1]))
+        tile = self._buffer.view(-1)[: shape.numel()].view(shape)
+        if rows != self._held_rows:
+            self._projector.project(tile[:own, :, :width], index)
+            if self._frozen is not None:
+                self._frozen.project(tile[own:, :, :width], index)
+            if shape[-1] > width:
+                tile[..., width:].fill_(-torch.inf)
+            self._held_rows = rows
+        return tile
+
+    def measure(self) -> Stats:
+        return join_rows([self._process(self._logits(r), r, None, None) for r in self._spans])
+
+    def differentiate(
+        self, wanted: Sequence[bool], saved_stats: Stats | None, upstream: Tensor
+    ) -> tuple[Stats, list[Tensor | None]]:
+        index, head = self._plan.index, self._head
+        upstream = upstream.expand(len(index))
+        gradients = Gradients(
+            self._projector,
+            wanted,
+            widen_views=saved_stats is None,
+            widen_parameters=saved_stats is None or len(self._spans) > 1,
+        )
+        parts = []
+        # The last tile first: the forward pass may have left it in the buffer.
+        for rows in reversed(self._spans):
+            tile = self._logits(rows)
+            parts.append(self._process(tile, rows, select_rows(saved_stats, rows), upstream[rows]))
+            self._held_rows = None
+            gradients.add(tile[: len(head.views), :, : head.width], index[rows])
+        return saved_stats or join_rows(parts[::-1]), gradients.tensors
+
+    def forward_scale(self) -> Tensor | None:
+        """The factor under which the forward pass makes the gradients, or None if it does not."""
+        plan, head = self._plan, self._head
+        # A shard lacks the normaliser until every tile is done.
+        if not plan.summed or plan.shard is not None:
+            return None
+        wide = accumulation_dtype(plan.dtype)
+        # In half precision the waiting gradients are twice the size, so it must save something:
+        # a second projection, or PyTorch's many passes over two views.
+        many_passes = self._views > 1 and self._process != plan.objective.launch
+        saves = head.weight is not None and (len(self._spans) > 1 or many_passes)
+        if plan.dtype != wide and not saves:
+            return None
+        if plan.dtype != torch.float16:
+            return plan.index.new_ones((), dtype=wide)
+        # Small fp16 gradients vanish unless they are scaled up, and only the backward pass knows
+        # the trainer's scale. So take the highest at which no logit's gradient can overflow.
+        if not fp16_products_reach_fp32(plan.index.device):
+            return None
+        bound = plan.objective.gradient_bound(LogitBounds(head, plan.index))
+        if bound is None:
+            return None
+        exponent = (plan.index.new_zeros((), dtype=wide) + bound).log2_().ceil_()
+        return (_FP16_EXPONENT - exponent.clamp_(min=-_FP16_EXPONENT)).exp2_()
+
+
+class _NoSecondDerivative(torch.autograd.Function):
+    """Ties a gradient to its sources. `once_differentiable` would let it pass as a constant."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *_sources: Tensor | None) -> Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> None:
+        raise RuntimeError(
+            "fairseq-ext's losses have no second derivative; for a gradient penalty or a "
+            "Hessian-vector product, compute that term with torch's own loss functions"
+        )
+
+
+class _TiledLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: _Plan, report: Stats, *tensors: Tensor | None) -> Tensor:
+        wanted = ctx.needs_input_grad[2:]
+        training = plan.differentiable and any(wanted)
+        ctx.plan, ctx.gradients, ctx.tiles = plan, None, None
+        ctx.save_for_backward(*tensors)
+        with _without_autocast(plan.index.device):
+            tiles = _Tiles(plan, Head.from_tensors(tensors))
+            ctx.scale = tiles.forward_scale() if training else None
+            if ctx.scale is not None:
+                stats, ctx.gradients = tiles.differentiate(wanted, None, ctx.scale)
+            else:
+                stats, ctx.tiles = tiles.measure(), tiles if training else None
+            if plan.shard is not None:
+                shards = gather_statistics(plan.objective.for_merge(stats), plan.shard)
+                merged = plan.objective.merge(shards)
+                stats = {name: value.to(stats[name].dtype) for name, value in merged.items()}
+            ctx.stats = stats
+            report.update(plan.objective.evaluate(stats))
+        losses = report.pop("loss")
+        return losses.sum() if plan.summed else losses
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        tensors = ctx.saved_tensors
+        with torch.no_grad(), _without_autocast(upstream.device):
+            gradients = _gradients(ctx, Head.from_tensors(tensors), upstream)
+        if torch.is_grad_enabled():
+            gradients = [
+                None
+                if gradient is None
+                else _NoSecondDerivative.apply(gradient, upstream, *tensors)
+                for gradient in gradients
+            ]
+        return (None, None, *gradients)
+
+
+@not_compiled
+def _gradients(ctx: Any, head: Head, upstream: Tensor) -> list[Tensor | None]:
+    plan: _Plan = ctx.plan
+    wanted = ctx.needs_input_grad[2:]
+    # What the forward pass left is used up here. A second backward pass makes it again.
+    tiles, gradients, ctx.tiles, ctx.gradients = ctx.tiles, ctx.gradients, None, None
+    if ctx.scale is not None:
+        gradients = gradients or _Tiles(plan, head).differentiate(wanted, None, ctx.scale)[1]
+        factor = upstream / ctx.scale
+        return [_scaled(*pair, factor) for pair in zip(gradients, head.tensors, strict=True)]
+    _, gradients = (tiles or _Tiles(plan, head)).differentiate(wanted, ctx.stats, upstream)
+    if plan.shard is not None and head.weight is not None:
+        for view, part in enumerate(gradients[: len(head.views)]):
+            gradients[view] = None if part is None else all_reduce(part, [plan.shard.group])
+    return gradients
+
+
+def _scaled(gradient: Tensor | None, source: Tensor | None, factor: Tensor) -> Tensor | None:
+    """In one pass, and rounded once. What does not fit fp16 becomes inf, as the trainer expects."""
+    if gradient is None or source is None:
+        return None
+    out = gradient if gradient.dtype == source.dtype else source.new_empty(source.shape)
+    return torch.mul(gradient, factor, out=out)
+
+
+def tiled_loss(
+    objective: Objective,
+    head: Head,
+    index: Tensor,
+    *,
+    summed: bool,
+    backend: str = "auto",
+    tile_rows: int | None = None,
+    shard: VocabShard | None = None,
+    frozen: Head | None = None,
+) -> tuple[Tensor, Stats]:
+    """Apply `objective` to the positions of `head` that `index` lists; the rest cost nothing.
+
+    `frozen` adds views that get no gradient, such as a teacher's.
+
+    Returns:
+        The loss, summed or one value per index, and the objective's other per-row values.
+    """
+    plan = _Plan(
+        objective=objective,
+        index=index,
+        summed=summed,
+        dtype=head.logit_dtype(),
+        differentiable=torch.is_grad_enabled(),
+        backend=backend,
+        tile_rows=tile_rows,
+        shard=shard,
+        frozen=None if frozen is None else frozen.flattened(),
+    )
+    report: Stats = {}
+    loss = _TiledLoss.apply(plan, report, *head.flattened().tensors)
+    return loss, report

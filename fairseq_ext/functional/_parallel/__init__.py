@@ -1,0 +1,32 @@
+"""Vocabulary shards, DTensors, and the collectives that join ranks."""
+
+from .collectives import (
+    ALONE,
+    Group,
+    all_gather,
+    all_reduce,
+    gather_rows,
+    integers,
+    rank_in,
+    replicated,
+    with_value,
+)
+from .dtensor import local, shard_of
+from .shards import VocabShard, check_shards, gather_statistics
+
+__all__ = [
+    "ALONE",
+    "Group",
+    "VocabShard",
+    "all_gather",
+    "all_reduce",
+    "check_shards",
+    "gather_rows",
+    "gather_statistics",
+    "integers",
+    "local",
+    "rank_in",
+    "replicated",
+    "shard_of",
+    "with_value",
+]

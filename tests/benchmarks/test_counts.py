@@ -1,0 +1,75 @@
+"""The counts are deterministic, so the published ones are held here."""
+
+from functools import cache
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fairseq.criterions.label_smoothed_cross_entropy import label_smoothed_nll_loss
+
+from benchmarks import contenders, counts
+from benchmarks.contenders import SMOOTHING, Problem, step_of
+from benchmarks.counter import count
+from benchmarks.counts import LARGE, ODD, USUAL
+from tests.support.references import INTERPRETED
+
+cost_of = cache(counts.cost_of)
+with_kernels = pytest.mark.skipif(not INTERPRETED, reason="needs Triton's interpreter")
+
+
+def test_the_counter_on_a_step_that_can_be_counted_by_hand():
+    def make_step():
+        x = torch.empty(1000, 64, dtype=torch.half, device="meta")
+        rows = torch.arange(1000).to("meta")
+
+        def step():
+            y = x @ x.T
+            wide = y.softmax(-1, dtype=torch.float32).mul_(2)  # 2 + 4, then 4 + 4
+            del y
+            wide.clone()  # 4 + 4
+            x[rows[rows < 10]]
+
+        return step
+
+    cost = count(make_step)
+    assert (cost.multiply_adds, cost.launches, cost.host_waits) == (64e6, 7, 1)
+    assert (round(cost.bytes / 1e6, 1), cost.peak_bytes) == (22, 8e6)
+
+
+def test_the_stock_contender_is_fairseqs_function():
+    def stock(hidden, weight, target):
+        log_probs = F.log_softmax(F.linear(hidden, weight), -1, dtype=torch.float32)
+        return label_smoothed_nll_loss(log_probs, target, SMOOTHING, contenders.PAD)[0]
+
+    inputs = Problem(9, 8, 37).inputs()
+    torch.testing.assert_close(contenders.stock_cross_entropy(*inputs), stock(*inputs))
+    real = count(lambda: step_of(stock, USUAL.inputs()))
+    ours = cost_of("cross-entropy", USUAL, None)
+    assert ours.modelled_seconds <= real.modelled_seconds
+    assert (ours.bytes, ours.peak_bytes) == pytest.approx((real.bytes, real.peak_bytes), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("head", "problem", "backend", "products", "most_bytes", "speed", "memory"),
+    [
+        pytest.param("cross-entropy", USUAL, "triton", 3, 10, 1.8, 4, marks=with_kernels),
+        pytest.param("cross-entropy", ODD, "triton", 3, 10, 1.8, 4, marks=with_kernels),
+        pytest.param("cross-entropy", LARGE, "triton", 3, 10, 1.4, 6, marks=with_kernels),
+        pytest.param("R3F", USUAL, "triton", 6, 24, 6, 4, marks=with_kernels),
+        pytest.param("distillation", USUAL, "triton", 4, 16, 3, 4, marks=with_kernels),
+        ("cross-entropy", USUAL, "torch", 3, 24, 1, 4),
+        ("cross-entropy", ODD, "torch", 3, 24, 1, 4),
+        ("cross-entropy", LARGE, "torch", 3, 24, 1, 6),
+        ("R3F", USUAL, "torch", 6, 200, 1, 4),
+        ("distillation", USUAL, "torch", 4, 120, 1, 3),
+    ],
+    ids=str,
+)
+def test_the_cost_of_a_head(head, problem, backend, products, most_bytes, speed, memory):
+    ours, unfused = cost_of(head, problem, backend), cost_of(head, problem, None)
+    logits = problem.tokens * problem.vocab
+    assert ours.multiply_adds == unfused.multiply_adds == products * logits * problem.dim
+    assert 6 <= ours.bytes / logits <= most_bytes
+    assert ours.host_waits == 1
+    assert unfused.modelled_seconds / ours.modelled_seconds >= speed
+    assert unfused.peak_bytes / ours.peak_bytes >= memory
