@@ -25,6 +25,7 @@ from benchmarks import (
 BENCHMARKS: dict[str, tuple[Callable[..., str], str | None]] = {
     "counts": (counts.tables, None),
     "cross-entropy": (heads.cross_entropy, None),
+    "linear-loss": (heads.linear_loss, None),
     "r3f": (heads.r3f, None),
     "rdrop": (heads.rdrop, None),
     "distillation": (heads.distillation, None),
@@ -36,6 +37,7 @@ BENCHMARKS: dict[str, tuple[Callable[..., str], str | None]] = {
     "contrastive-large": (contrastive.large_batch, None),
     "words-per-second": (training.words_per_second, "multi30k"),
     "large-vocabulary": (whole_runs.translation, None),
+    "masked-lm": (whole_runs.masked_lm, "multi30k"),
     "fp16": (training.fp16_curves, "multi30k"),
     "statistics": (overhead.running_statistics, "multi30k"),
     "drop-worst": (training.drop_worst, "multi30k"),

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from benchmarks.harness import Step
 from fairseq_ext import functional
-from fairseq_ext.functional import Head, Options
 
 SMOOTHING = 0.1
 PAD = -100
@@ -95,14 +94,10 @@ def fused_cross_entropy(hidden: Tensor, weight: Tensor, target: Tensor, **option
     return functional.linear_cross_entropy(hidden, weight, target, **_options(**options)).loss
 
 
-def fused_two_view(
-    a: Tensor, b: Tensor, weight: Tensor, target: Tensor, scored_views: int = 1, **options: Any
-) -> Tensor:
-    """R3F's head, or with both views scored, R-Drop's."""
-    head, settings = Head((a, b), weight), Options(**_options(**options))
-    return functional.head_two_view_loss(
-        head, target, settings, kl_weight=1.0, scored_views=scored_views
-    ).loss
+def fused_two_view(a: Tensor, b: Tensor, weight: Tensor, target: Tensor, **options: Any) -> Tensor:
+    """R3F's head, or with `scored_views=2`, R-Drop's."""
+    settings = _options(kl_weight=1.0, **options)
+    return functional.linear_two_view_loss(a, b, weight, target, **settings).loss
 
 
 def fused_distillation(
@@ -113,10 +108,16 @@ def fused_distillation(
     target: Tensor,
     **options: Any,
 ) -> Tensor:
-    heads = Head((student,), weight), Head((teacher,), teacher_weight)
-    return functional.head_distillation_loss(
-        *heads, target, Options(**_options(**options)), alpha=_ALPHA, temperature=_TEMPERATURE
+    settings = _options(alpha=_ALPHA, temperature=_TEMPERATURE, **options)
+    return functional.linear_distillation_loss(
+        student, weight, teacher, teacher_weight, target, **settings
     ).loss
+
+
+def custom_cross_entropy(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    """As a user would write it for `linear_loss`."""
+    each = partial(F.cross_entropy, label_smoothing=SMOOTHING, reduction="none")
+    return functional.linear_loss(each, hidden, weight, target, reduction="sum").loss
 
 
 def _wide(logits: Tensor) -> torch.dtype:

@@ -50,7 +50,7 @@ def parity(problem: Problem, dtypes: Sequence[torch.dtype]) -> bool:
     """The loss and every gradient, by each of the engine's ways to them, against fp32."""
     tile_rows = problem.tokens // 3
     tiled: dict[str, Any] = {"tile_rows": tile_rows}
-    ways = ({}, tiled, {**tiled, "reduction": "none"})
+    ways = [{}, tiled, {**tiled, "reduction": "none"}]
     rows, passed = [], True
     for (name, (plain, fused, make_inputs)), dtype in itertools.product(HEADS.items(), dtypes):
         inputs = make_inputs(replace(problem, dtype=dtype))

@@ -51,19 +51,12 @@ def _measure_on_gpu(step: Step) -> Result:
     return Result(seconds, (torch.cuda.max_memory_allocated() - before) / 2**20)
 
 
-def take_turns(
-    steps: Mapping[str, Step], rounds: int, device: str = "cpu"
-) -> dict[str, list[Result]]:
-    """Each step's results, after one round of warming up."""
-    turns = [
+def compare(steps: Mapping[str, Step], rounds: int = 5, device: str = "cpu") -> dict[str, Result]:
+    """Each step's best time and highest memory, after one round of warming up."""
+    _, *turns = [
         {name: measure(step, device) for name, step in steps.items()} for _ in range(rounds + 1)
     ]
-    return {name: [turn[name] for turn in turns[1:]] for name in steps}
-
-
-def compare(steps: Mapping[str, Step], rounds: int = 5, device: str = "cpu") -> dict[str, Result]:
-    """Each step's best time and highest memory."""
     return {
-        name: Result(min(r.seconds for r in runs), max(r.megabytes for r in runs))
-        for name, runs in take_turns(steps, rounds, device).items()
+        name: Result(min(t[name].seconds for t in turns), max(t[name].megabytes for t in turns))
+        for name in steps
     }

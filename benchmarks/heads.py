@@ -30,6 +30,16 @@ def cross_entropy() -> str:
     return ratio_table(compare(steps))
 
 
+def linear_loss() -> str:
+    inputs = Problem().inputs()
+    steps = {
+        OURS: step_of(contenders.fused_cross_entropy, inputs),
+        "`linear_loss`": step_of(contenders.custom_cross_entropy, inputs),
+        "plain formula": step_of(contenders.torch_cross_entropy, inputs),
+    }
+    return ratio_table(compare(steps))
+
+
 def _two_views(scored_views: int = 1) -> dict[str, Step]:
     inputs = TWO_VIEWS.inputs(views=2)
     return {

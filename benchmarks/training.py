@@ -7,11 +7,11 @@ import random
 from functools import cache
 from pathlib import Path
 from statistics import fmean
+from timeit import timeit
 from unittest.mock import patch
 
 import torch
 
-from benchmarks.harness import take_turns
 from benchmarks.report import table
 from benchmarks.updates import Updates
 from examples.commands import read_records
@@ -41,8 +41,11 @@ def words_per_second(multi30k: Path) -> str:
         name: Updates(full_vocabulary(multi30k), model, "--criterion", name)
         for name in (STOCK, FUSED)
     }
-    results = take_turns(runs, rounds=40)
-    seconds = {name: sum(result.seconds for result in results[name]) for name in runs}
+    for run in runs.values():
+        run()
+    seconds = dict.fromkeys(runs, 0.0)
+    for name, run in list(runs.items()) * 40:
+        seconds[name] += timeit(run, number=1)
     rows = [
         [
             f"`{name}`",

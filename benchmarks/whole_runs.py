@@ -4,29 +4,31 @@ from __future__ import annotations
 
 import multiprocessing
 import resource
+import shutil
+from pathlib import Path
 from statistics import median
 
 from benchmarks.report import table
 from benchmarks.training import FUSED, STOCK, WORK
-from examples.commands import read_records
+from examples.commands import read_records, run
 from examples.translation import pipeline
 
 _RUN = "--lr 1e-4 --max-update 4 --log-interval 1 --disable-validation --no-save --cpu"
 
 
-def _train(options: str) -> tuple[list[float], float]:
+def _train(data: Path | None, options: str) -> tuple[list[float], float]:
     """In a process of its own, whose one child's peak is then the run's."""
-    log = pipeline.train(None, WORK / "whole-run", options, _RUN)
+    log = pipeline.train(data, WORK / "whole-run", options, _RUN)
     speeds = [record["wps"] for record in read_records(log, "train_inner")[1:]]
     return speeds, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
 
 
-def _compare(options: str, stock: str, fused: str) -> str:
+def _compare(data: Path | None, options: str, stock: str, fused: str) -> str:
     speeds: dict[str, list[float]] = {stock: [], fused: []}
     peaks = dict.fromkeys(speeds, 0.0)
     for name in [stock, fused] * 2:
         with multiprocessing.get_context("fork").Pool(1) as pool:
-            wps, peak = pool.apply(_train, [f"{options} --criterion {name}"])
+            wps, peak = pool.apply(_train, [data, f"{options} --criterion {name}"])
         speeds[name] += wps
         peaks[name] = max(peaks[name], peak)
     rows = [
@@ -47,4 +49,23 @@ def translation() -> str:
         "--task dummy_mt --dict-size 255996 --src-len 32 --tgt-len 32 --batch-size 48 "
         f"{pipeline.transformer(dim=256, ffn=1024)} --share-all-embeddings --label-smoothing 0.1"
     )
-    return _compare(options, STOCK, FUSED)
+    return _compare(None, options, STOCK, FUSED)
+
+
+def masked_lm(multi30k: Path) -> str:
+    """Multi30k's English, under a dictionary that is filled up to XLM-R's size."""
+    folder = WORK / "masked-lm"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    words = sorted(set((multi30k / "train.en").read_text(encoding="utf-8").split()))
+    # fairseq adds four special symbols, and the task adds <mask>.
+    words += [f"unused{number}" for number in range(250002 - 5 - len(words))]
+    (folder / "words.txt").write_text("".join(f"{word} 1\n" for word in words), encoding="utf-8")
+    files = ("--trainpref", multi30k / "train.en", "--srcdict", folder / "words.txt")
+    run("fairseq-preprocess", "--only-source", *files, "--destdir", folder, log=folder / "log")
+    options = (
+        "--task masked_lm --tokens-per-sample 128 --batch-size 48 --arch roberta "
+        "--encoder-layers 2 --encoder-embed-dim 256 --encoder-ffn-embed-dim 1024 "
+        "--encoder-attention-heads 4"
+    )
+    return _compare(folder, options, "masked_lm", "fused_masked_lm")

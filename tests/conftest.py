@@ -1,6 +1,7 @@
 import os
 import random
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
@@ -35,7 +36,10 @@ def seeded():
 
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
-    """Binarised pairs whose target is the source reversed: 40 to train on and 14 to validate."""
+    """Binarised pairs whose target is the source reversed: 40 to train on and 14 to validate.
+
+    Its folders `lm` and `speech` hold the sources alone, and as audio features with transcripts.
+    """
     from fairseq import options
     from fairseq_cli import preprocess
 
@@ -51,11 +55,31 @@ def data(tmp_path_factory):
         for side, step in (("src", 1), ("tgt", -1)):
             lines = "".join(" ".join(words[::step]) + "\n" for words in sentences)
             (folder / f"{split}.{side}").write_text(lines)
+        pairs = ((f"{i}-{len(words) - 1 - i}" for i in range(len(words))) for words in sentences)
+        (folder / f"{split}.align").write_text("".join(" ".join(line) + "\n" for line in pairs))
     prefixes = " ".join(f"--{split}pref {folder / split}" for split in ("train", "valid", "test"))
-    binarise(f"-s src -t tgt --joined-dictionary {prefixes} --destdir {folder}/bin")
+    binarise(
+        f"-s src -t tgt --align-suffix align --joined-dictionary {prefixes} --destdir {folder}/bin"
+    )
     only = f"--trainpref {folder}/train.src --validpref {folder}/valid.src"
     binarise(f"--only-source {only} --destdir {folder}/bin/lm")
+    write_speech(folder, folder / "bin/speech")
     return folder / "bin"
+
+
+def write_speech(text, folder):
+    """Each source word becomes 12 frames of its own random features."""
+    folder.mkdir()
+    (folder / "dict.txt").write_text((text / "bin/dict.tgt.txt").read_text())
+    (folder / "config.yaml").write_text("vocab_filename: dict.txt\ninput_feat_per_channel: 6\n")
+    sounds = np.random.default_rng(0).normal(size=(30, 12, 6)).astype(np.float32)
+    for split in ("train", "valid"):
+        rows = ["id\taudio\tn_frames\ttgt_text"]
+        for number, line in enumerate((text / f"{split}.src").read_text().splitlines()):
+            frames = np.concatenate([sounds[int(word[1:])] for word in line.split()])
+            np.save(path := folder / f"audio-{split}-{number}.npy", frames)
+            rows.append(f"{number}\t{path}\t{len(frames)}\t{line}")
+        (folder / f"{split}.tsv").write_text("\n".join(rows) + "\n")
 
 
 @pytest.fixture(scope="session")

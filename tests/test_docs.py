@@ -13,7 +13,8 @@ import pytest
 from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
 
 import fairseq_ext.criterions  # noqa: F401
-from tests.support.commands import ROOT, USER_DIR
+from tests.support.commands import ROOT, TRANSFORMER, USER_DIR
+from tests.support.models import LSTM, MASKED_LM, assert_same_loss, build
 from tests.support.processes import assert_success, launch
 
 PAGES = sorted(
@@ -58,8 +59,13 @@ def run_command(words, folder):
 def test_commands_run(page, data, tables, teacher, tmp_path):
     for name in ("criterions", "examples"):
         (tmp_path / name).symlink_to(ROOT / name)
+    folders = {
+        "sentence_prediction": tables / "data",
+        "masked": data / "lm",
+        "ctc": data / "speech",
+    }
     variables = {
-        "DATA": tables / "data" if "sentence_prediction" in page else data,
+        "DATA": next((folder for word, folder in folders.items() if word in page), data),
         "TEXT": data.parent,
         "SRC": "src",
         "TGT": "tgt",
@@ -98,6 +104,22 @@ def run_snippets(page, folder):
 )
 def test_snippets_run(page, tmp_path):
     assert_success(launch(run_snippets, page, tmp_path))
+
+
+def train_the_manuals_criterion(data, folder):
+    run_snippets("docs/own-criterion.md", folder)
+    for model in (TRANSFORMER, LSTM, MASKED_LM):
+        _, network, criterion, sample = build(data, f"{model} --criterion poly_loss")
+        loss, size, log = criterion(network, sample)
+        live = sample["target"] != 1
+        logits, target = network(**sample["net_input"])[0][live], sample["target"][live]
+        p = logits.softmax(-1).gather(1, target[:, None])
+        assert_same_loss(loss, (1 - p - p.log()).sum(), network)
+        assert (size, log["correct"]) == (live.sum(), (logits.argmax(-1) == target).sum())
+
+
+def test_the_manuals_criterion_computes_its_formula_on_any_model(data, tmp_path):
+    assert_success(launch(train_the_manuals_criterion, data, tmp_path))
 
 
 @pytest.mark.parametrize("page", PAGES)

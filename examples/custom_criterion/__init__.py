@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch.nn.functional as F
 from fairseq.criterions import register_criterion
+from torch import Tensor
 
 from fairseq_ext.criterions import Criterion, CriterionConfig
-from fairseq_ext.functional import linear_cross_entropy
-from fairseq_ext.metrics import Maximum, Mean, Ratio
+from fairseq_ext.functional import linear_loss
+from fairseq_ext.metrics import Mean, Ratio
 
 
 @dataclass
@@ -17,23 +19,14 @@ class FocalConfig(CriterionConfig):
 
 @register_criterion("focal_translation", dataclass=FocalConfig)
 class FocalCriterion(Criterion):
-    statistics = (
-        Mean("loss", bits=True),
-        Ratio("accuracy", "correct", "sample_size", scale=100),
-        Maximum("worst_nll"),
-    )
+    statistics = (Mean("loss", bits=True), Ratio("accuracy", "correct", "sample_size", scale=100))
+
+    def focal(self, logits: Tensor, target: Tensor) -> Tensor:
+        nll = F.cross_entropy(logits, target, reduction="none")
+        return (1 - (-nll).exp()).clamp(min=1e-12) ** self.cfg.focal_gamma * nll
 
     def compute(self, model: Any, sample: Any) -> dict[str, Any]:
-        features, _ = model(**sample["net_input"], features_only=True)
-        weight, pad = model.decoder.output_projection.weight, self.padding_idx
-        out = linear_cross_entropy(
-            features, weight, sample["target"], ignore_index=pad, reduction="none"
-        )
-        missed = -(-out.loss).expm1()
-        loss = (missed.clamp(min=1e-12) ** self.cfg.focal_gamma * out.loss).sum()
-        return {
-            "loss": loss,
-            "sample_size": out.count,
-            "correct": out.correct,
-            "worst_nll": out.loss,
-        }
+        head = self.head(model, sample)
+        options = {"bias": head.bias, "ignore_index": self.padding_idx, "reduction": "sum"}
+        out = linear_loss(self.focal, head.features, head.weight, head.target, **options)
+        return {"loss": out.loss, "sample_size": head.ntokens, "correct": out.correct}

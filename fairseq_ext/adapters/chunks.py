@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from .views import select_sentences
+from .batches import BatchLayout
 from .wrappers import has_checkpointed_layers
 
 
 def encode_in_chunks(
-    model: Any, net_input: Mapping[str, Any], sentences: int, chunk_size: int
+    model: Any, net_input: Mapping[str, Any], sentences: int, chunk_size: int, layout: BatchLayout
 ) -> list[Any]:
     """The model's output for each chunk.
 
     Only the outputs are kept. The backward pass runs each chunk again, with the same dropout. This
-    kind of checkpoint gives a parameter its gradient once, which torch's DDP requires.
+    kind of checkpoint gives a parameter its gradient once, which torch's DDP requires. A batch
+    whose layout is in doubt goes through whole.
     """
     if has_checkpointed_layers(model):
         raise ValueError(
@@ -27,8 +28,11 @@ def encode_in_chunks(
             "--checkpoint-activations"
         )
 
+    if not layout.is_known(net_input, sentences):
+        return [model(**net_input)]
+
     def encode(chosen: Tensor, _on_device: Tensor) -> Any:
-        return model(**select_sentences(net_input, sentences, chosen))
+        return model(**layout.select(net_input, sentences, chosen))
 
     # `checkpoint` replays the generators of the devices that its arguments are on.
     on_device = torch.empty(0, device=next(model.parameters()).device)

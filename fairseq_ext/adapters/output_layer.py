@@ -1,135 +1,155 @@
 """Running a model up to, but not through, its projection onto the vocabulary.
 
-No model class is taken on trust. The projection's `F.linear` returns a placeholder, and the head
-counts as fusable only if that comes out of `forward` and `get_normalized_probs` with nothing done
-to it but a log-softmax. Any other use aborts the pass, which is repeated with real logits.
+No model class is taken on trust. The projection's `F.linear` returns a placeholder, and the head is
+fused only if that comes out of the model with nothing done to it but a log-softmax, and passes the
+probe. Otherwise the pass is undone, and repeated with real logits.
 """
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
-import torch.nn.functional as F
-from fairseq import utils
-from fairseq.models import FairseqDecoder
+from fairseq.models import FairseqDecoder, FairseqEncoder
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from ..functional import Head, not_compiled
+from ..functional import LOG_PROBS, Head, LogProbs, not_compiled
+from .deferred import DeferProjection, Deferral, NotFusable, hide_from_compiler
+from .probe import probe
+from .snapshot import Snapshot
+from .views import Inputs
 from .wrappers import replaced, uncompiled
 
 logger = logging.getLogger(__name__)
 
-_METADATA = {
-    Tensor.size,
-    Tensor.dim,
-    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
-}
-_KEEPS_VALUES = {Tensor.float, Tensor.contiguous}
-_LOG_SOFTMAX = {F.log_softmax, torch.log_softmax, Tensor.log_softmax}
+
+class Pass(NamedTuple):
+    features: Tensor
+    weight: Tensor | LogProbs | None
+    bias: Tensor | None
+    output: Any
+    target: Tensor
 
 
-class _NotFusable(BaseException):
-    """Not an `Exception`, so that no handler in a model can swallow it."""
+@dataclass
+class _Verdict:
+    with_buffers: list[Any]
+    """The modules to restore if a later batch is the first not to fuse. All would take too long."""
+    fusable: bool = True
+    probed: set[tuple[bool, bool]] = field(default_factory=set)
+    """In which modes: training or not, with gradients or not."""
 
 
-class _DeferredLogits(Tensor):
-    """Has the logits' shape and no storage."""
-
-    head: Head
-    normalised: bool
-
-    @classmethod
-    def of(cls, head: Head, normalised: bool = False) -> _DeferredLogits:
-        shape = (*head.views[0].shape[:-1], head.width)
-        logits = head.views[0].new_full((), torch.nan).expand(shape).as_subclass(cls)
-        logits.head, logits.normalised = head, normalised
-        return logits
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in _METADATA:
-            return super().__torch_function__(func, types, args, kwargs)
-        if func in _KEEPS_VALUES:
-            return args[0]
-        if func in _LOG_SOFTMAX and args:
-            dim = args[1] if len(args) > 1 else kwargs.get("dim")
-            if dim in (-1, args[0].dim() - 1):
-                return cls.of(args[0].head, normalised=True)
-        raise _NotFusable(f"the model applies {getattr(func, '__name__', func)} to its logits")
+def _owner_of_output_layer(model: Any) -> Any:
+    decoder = getattr(model, "decoder", None)
+    owner = uncompiled(getattr(model, "encoder", None) if decoder is None else decoder)
+    # One in a wrapper of its own, as under FSDP, loses its weight when its forward ends.
+    if not isinstance(owner, FairseqDecoder | FairseqEncoder) or owner.dictionary is None:
+        raise NotFusable("it has no plain fairseq decoder")
+    if not hasattr(owner, "output_layer"):
+        raise NotFusable("it has no output_layer method")
+    if getattr(owner, "adaptive_softmax", None) is not None:
+        raise NotFusable("the model uses an adaptive softmax")
+    return owner
 
 
-class _DeferProjection(TorchFunctionMode):
-    def __init__(self, vocab_size: int) -> None:
-        super().__init__()
-        self._vocab_size = vocab_size
+class OutputLayerReader:
+    """Runs models, each up to its projection if possible, and else to its log-probabilities.
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is F.linear:
-            named = {**dict(zip(("input", "weight", "bias"), args, strict=False)), **kwargs}
-            features, weight = named["input"], named["weight"]
-            if len(weight) >= self._vocab_size and not isinstance(features, _DeferredLogits):
-                return _DeferredLogits.of(Head((features,), weight, named.get("bias")))
-        return func(*args, **kwargs)
+    Args:
+        needs_logits: where the head is not fused, give logits instead of log-probabilities.
+    """
+
+    def __init__(self, role: str = "model", needs_logits: bool = False) -> None:
+        self._role, self._needs_logits = role, needs_logits
+        # A multilingual task hands the criterion a different model for each language pair.
+        self._verdicts: WeakKeyDictionary[Any, _Verdict] = WeakKeyDictionary()
+        self._said: set[str] = set()
+
+    def __call__(self, model: Any, sample: Any, inputs: Inputs, *, outputs_logits: bool) -> Pass:
+        """With `outputs_logits`, the model's first output is scored, as `masked_lm` does."""
+        if model not in self._verdicts:
+            # The model itself would keep its own entry alive.
+            modules = [m for m in model.modules() if m is not model and list(m.buffers(False))]
+            self._verdicts[model] = _Verdict(modules)
+        verdict = self._verdicts[model]
+        if verdict.fusable:
+            mode = (model.training, torch.is_grad_enabled())
+            first = mode not in verdict.probed
+            snapshot = Snapshot(model.modules() if first else [model, *verdict.with_buffers], first)
+            deferral = Deferral(
+                snapshot.keep if first and not hasattr(model, "fused_head") else None
+            )
+            try:
+                result = _run_deferred(model, sample, inputs, deferral, outputs_logits, first)
+            except NotFusable as reason:
+                self._say_once(logging.WARNING, f"takes the logits path: {reason}")
+                verdict.fusable = False
+            else:
+                self._say_once(logging.INFO, "is fused: no logits matrix is built")
+                verdict.probed.add(mode)
+                return result
+            finally:
+                deferral.finish()
+            snapshot.restore()
+            del snapshot
+        with inputs() as net_input:
+            output = model(**net_input)
+        target = model.get_targets(sample, output)
+        if outputs_logits:
+            return Pass(output[0], None, None, output, target)
+        log_probs = _log_probabilities(model, output)
+        if self._needs_logits:
+            return Pass(_raw_logits(output, log_probs), None, None, output, target)
+        return Pass(log_probs, LOG_PROBS, None, output, target)
+
+    def _say_once(self, level: int, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            logger.log(level, f"the {self._role}'s head {message}")
 
 
-def _run_deferred(model: Any, net_input: Mapping[str, Any]) -> tuple[Head, Any]:
-    decoder = uncompiled(getattr(model, "decoder", None))
-    # A decoder in a wrapper of its own, as under FSDP, loses its weight when its forward ends.
-    if not isinstance(decoder, FairseqDecoder) or decoder.dictionary is None:
-        raise _NotFusable("the model has no plain fairseq decoder")
-    if getattr(decoder, "adaptive_softmax", None) is not None:
-        raise _NotFusable("the model uses an adaptive softmax")
-    output_layer: Callable[..., Tensor] = decoder.output_layer
+def _run_deferred(
+    model: Any, sample: Any, inputs: Inputs, deferral: Deferral, outputs_logits: bool, first: bool
+) -> Pass:
+    hide_from_compiler()
+    if hasattr(model, "fused_head"):
+        return _run_declared(model, sample, inputs, deferral)
+    owner = _owner_of_output_layer(model)
+    output_layer, vocab_size = owner.output_layer, len(owner.dictionary)
 
     @not_compiled
     def deferred_output_layer(*args: Any, **kwargs: Any) -> Tensor:
-        with _DeferProjection(len(decoder.dictionary)):
+        with DeferProjection(deferral, vocab_size, call=(args, kwargs)):
             return output_layer(*args, **kwargs)
 
-    with replaced(decoder, "output_layer", deferred_output_layer):
-        net_output = model(**net_input)
-    log_probs = model.get_normalized_probs(net_output, log_probs=True)
-    if not (isinstance(log_probs, _DeferredLogits) and log_probs.normalised):
-        raise _NotFusable("its logits are not a linear map made in decoder.output_layer")
-    return log_probs.head, net_output
+    with replaced(owner, "output_layer", deferred_output_layer), inputs() as net_input:
+        output = model(**net_input)
+    scores = output[0] if outputs_logits else model.get_normalized_probs(output, log_probs=True)
+    target = model.get_targets(sample, output)
+    head, call = deferral.result(scores, normalized=not outputs_logits)
+    if first:
+        probe(model, output_layer, call, head, vocab_size)
+    return Pass(head.views[0], head.weight, head.bias, output, target)
 
 
-class HeadReader:
-    """Runs one model and returns its head: features and projection if possible, else logits."""
-
-    def __init__(self, role: str = "model", needs_raw_logits: bool = False) -> None:
-        self._role = role
-        self._needs_raw_logits = needs_raw_logits
-        self._fusable = True
-        self._announced = False
-
-    def __call__(self, model: Any, net_input: Mapping[str, Any]) -> tuple[Head, Any]:
-        """Returns the head and the model's own output."""
-        if self._fusable:
-            random_state = utils.get_rng_state()
-            try:
-                result = _run_deferred(model, net_input)
-            except _NotFusable as reason:
-                logger.warning(f"the {self._role}'s head takes the logits path: {reason}")
-                self._fusable = False
-                utils.set_rng_state(random_state)
-            else:
-                if not self._announced:
-                    logger.info(f"the {self._role}'s head is fused: no logits matrix is built")
-                    self._announced = True
-                return result
-        net_output = model(**net_input)
-        log_probs = _log_probabilities(model, net_output)
-        if self._needs_raw_logits:
-            return Head((_raw_logits(net_output, log_probs),)), net_output
-        return Head((log_probs,)), net_output
+def _run_declared(model: Any, sample: Any, inputs: Inputs, deferral: Deferral) -> Pass:
+    with inputs() as net_input:
+        declared = model.fused_head(**net_input)
+    if declared is None:
+        raise NotFusable("its fused_head method returns None")
+    if not isinstance(declared, tuple | list) or len(declared) not in (3, 4):
+        raise ValueError(
+            f"{type(model).__name__}.fused_head must return (features, weight, bias), "
+            "(features, weight, bias, extra) or None"
+        )
+    features, weight, bias, *extra = declared
+    output = (deferral.placeholder(Head((features,), weight, bias)), *(extra or [None]))
+    return Pass(features, weight, bias, output, model.get_targets(sample, output))
 
 
 def _log_probabilities(model: Any, net_output: Any) -> Tensor:

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from fairseq import checkpoint_utils, tasks
 
-from ..functional import Head
-from .output_layer import HeadReader
+from .heads import Head, HeadReader
 
 
 def _check_dictionaries(teacher_task: Any, task: Any, path: str) -> None:
@@ -49,11 +48,11 @@ class Teacher:
         self.model = teacher_task.build_model(cfg.model)
         self.model.load_state_dict(state["model"], model_cfg=cfg.model)
         self.model.requires_grad_(False).eval()
-        self._read_head = HeadReader("teacher")
+        self._read_heads = HeadReader(task, "teacher")
 
     @torch.no_grad()
-    def head(self, student: Any, net_input: Mapping[str, Any]) -> Head:
+    def head(self, student: Any, sample: Mapping[str, Any], ignore_prefix_size: int) -> Head:
         like, own = next(student.parameters()), next(self.model.parameters())
         if (own.device, own.dtype) != (like.device, like.dtype):
             self.model.to(like.device, like.dtype)
-        return self._read_head(self.model, net_input)[0]
+        return self._read_heads(self.model, sample, ignore_prefix_size)[0]

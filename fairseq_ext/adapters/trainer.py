@@ -107,8 +107,10 @@ def _prepare_sample(
     criterion._position.is_filler = is_filler
     setattr(trainer.get_model(), _UPDATES, trainer.get_num_updates())
     # When a rank's last micro-batch is a filler, the trainer drops the sample size and statistics
-    # of its real ones too, yet keeps their gradients. Our criterions zero a filler themselves.
-    return sample, is_filler and not criterion._position.update_has_data
+    # of its real ones too, yet keeps their gradients. Our `forward` zeroes a filler itself, but
+    # some tasks never call it.
+    position = criterion._position
+    return sample, is_filler and not (position.update_has_data and position.micro_batch)
 
 
 @_around("_aggregate_logging_outputs")

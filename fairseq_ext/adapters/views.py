@@ -1,64 +1,109 @@
-"""Two views of each sentence from one pass over a doubled batch.
+"""Two views of each sentence, the second with noise if asked.
 
-Two separate passes fail under torch's DDP with --checkpoint-activations. Twins sit side by side,
-which keeps a batch sorted by length, as the LSTM encoder requires.
+They come from one pass over a doubled batch, because two passes fail under torch's DDP with
+--checkpoint-activations. Twins sit side by side, which keeps a batch sorted by length, as the LSTM
+encoder requires. Only a batch whose layout is in doubt takes two passes.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..functional import Head
+from ..functional import not_compiled
+from .batches import BatchLayout
+from .wrappers import uncompiled
+
+Noise = Callable[[Tensor], Tensor]
+"""What to add to a tensor. It must give the same again, since a pass may be repeated."""
+
+Inputs = Callable[[], AbstractContextManager[Mapping[str, Any]]]
+"""Gives the model's arguments for the length of one pass."""
 
 
-def select_sentences(value: Any, sentences: int, chosen: Tensor) -> Any:
-    """Index everything in `value` that has one entry per sentence. `value` is unchanged."""
-    if isinstance(value, Tensor):
-        per_sentence = value.dim() and len(value) == sentences
-        return value[chosen.to(value.device, non_blocking=True)] if per_sentence else value
-    if isinstance(value, Mapping):
-        return {key: select_sentences(item, sentences, chosen) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        if len(value) == sentences and not any(isinstance(item, Tensor) for item in value):
-            return [value[index] for index in chosen.tolist()]
-        return [select_sentences(item, sentences, chosen) for item in value]
-    return value
+def as_they_are(net_input: Mapping[str, Any]) -> Inputs:
+    return lambda: nullcontext(net_input)
 
 
-def doubled(net_input: Mapping[str, Any], sentences: int) -> Mapping[str, Any]:
-    return select_sentences(net_input, sentences, torch.arange(2 * sentences) // 2)
+def twin_inputs(
+    model: Any,
+    net_input: Mapping[str, Any],
+    sentences: int,
+    layout: BatchLayout,
+    noise: Noise | None,
+    *,
+    detach: bool = False,
+) -> list[Inputs]:
+    """The inputs of one doubled pass, or of two passes. `detach` cuts the noised embeddings off."""
+
+    def inputs(batch: Mapping[str, Any], copies: int) -> Inputs:
+        if noise is None:
+            return as_they_are(batch)
+        return partial(_noised, model, batch, sentences, copies, noise, detach)
+
+    if layout.is_known(net_input, sentences):
+        return [inputs(layout.select(net_input, sentences, torch.arange(2 * sentences) // 2), 2)]
+    return [as_they_are(net_input), inputs(net_input, 1)]
 
 
-def split_twins(head: Head) -> Head:
-    (both,) = head.views
-    return Head(both.unflatten(0, (-1, 2)).unbind(1), head.weight, head.bias)
+def split_twins(results: list[Tensor]) -> tuple[Tensor, ...]:
+    """From the batch-first result of each of `twin_inputs` to that of each view."""
+    return tuple(results) if len(results) == 2 else results[0].unflatten(0, (-1, 2)).unbind(1)
+
+
+def _change_last_copy(values: Tensor, copies: int, change: Callable[[Tensor], Tensor]) -> Tensor:
+    *clean, last = values.unflatten(0, (-1, copies)).unbind(1)
+    return torch.stack([*clean, change(last)], dim=1).flatten(0, 1)
 
 
 def _input_side(model: Any) -> nn.Module:
     """The module that looks the input tokens up: the encoder, or a language model's decoder."""
     side = getattr(model, "encoder", None)
     side = getattr(model, "decoder", None) if side is None else side
-    for module in () if side is None else side.modules():
+    for module in () if side is None else uncompiled(side).modules():
         if isinstance(getattr(module, "embed_tokens", None), nn.Module):
             return module
     raise ValueError(
-        f"R3F adds noise to the input token embeddings, but {type(model).__name__} has no "
-        "embed_tokens in its encoder (or, with no encoder, its decoder)"
+        "R3F adds noise to floating-point input or to the input token embeddings, but "
+        f"{type(model).__name__} has no embed_tokens in its encoder (or, with no encoder, its "
+        "decoder)"
     )
 
 
+def _noised_frames(
+    net_input: Mapping[str, Any], key: str, copies: int, noise: Noise
+) -> Mapping[str, Any]:
+    frames = net_input[key]
+    padding, lengths = net_input.get("padding_mask"), net_input.get("src_lengths")
+    if padding is None and lengths is not None:
+        padding = torch.arange(frames.shape[1], device=frames.device) >= lengths[:, None]
+    noised = _change_last_copy(frames, copies, lambda twin: twin + noise(twin))
+    if padding is not None:
+        noised = frames.where(padding[(..., *[None] * (frames.dim() - 2))], noised)
+    return {**net_input, key: noised}
+
+
 @contextmanager
-def noised_twins(
-    model: Any, sentences: int, noise: Callable[[Tensor], Tensor], *, detach: bool = False
-) -> Iterator[None]:
-    """Add `noise(embeddings)` to the input token embeddings of every second row."""
+def _noised(
+    model: Any,
+    net_input: Mapping[str, Any],
+    sentences: int,
+    copies: int,
+    noise: Noise,
+    detach: bool,
+) -> Iterator[Mapping[str, Any]]:
+    """Add noise to the last of each sentence's `copies`: to its audio, or its token embeddings."""
+    for key in ("src_tokens", "source"):
+        if isinstance(net_input.get(key), Tensor) and net_input[key].is_floating_point():
+            yield _noised_frames(net_input, key, copies, noise)
+            return
     side: Any = _input_side(model)
-    active = side is getattr(model, "decoder", None)
+    active = side is uncompiled(getattr(model, "decoder", None))
     lookups = 0
 
     def switch(on: bool) -> None:
@@ -69,22 +114,22 @@ def noised_twins(
         nonlocal lookups
         if not active:
             return None
-        if len(embeddings) != 2 * sentences:
+        if len(embeddings) != copies * sentences:
             raise ValueError(
-                f"R3F needs batch-first token embeddings with {2 * sentences} rows, "
+                f"R3F needs batch-first token embeddings with {copies * sentences} rows, "
                 f"got shape {tuple(embeddings.shape)}"
             )
         lookups += 1
-        clean, twin = embeddings.unflatten(0, (-1, 2)).unbind(1)
-        twin = (twin.detach() if detach else twin) + noise(twin)
-        return torch.stack([clean, twin], dim=1).flatten(0, 1)
+        return _change_last_copy(
+            embeddings, copies, lambda twin: (twin.detach() if detach else twin) + noise(twin)
+        )
 
     with ExitStack() as hooks:
         # With shared embeddings the decoder calls the same module, and must get no noise.
         hooks.enter_context(side.register_forward_pre_hook(lambda *_: switch(True)))
         hooks.enter_context(side.register_forward_hook(lambda *_: switch(False)))
-        hooks.enter_context(side.embed_tokens.register_forward_hook(perturb))
-        yield
+        hooks.enter_context(side.embed_tokens.register_forward_hook(not_compiled(perturb)))
+        yield net_input
     if not lookups:
         raise ValueError(
             f"R3F could add no noise: {type(side).__name__} never called its embed_tokens"

@@ -9,6 +9,8 @@ from fairseq.dataclass import FairseqDataclass
 from torch import Tensor
 
 from ..adapters import trainer as trainer_adapter
+from ..adapters.batches import BatchLayout
+from ..adapters.heads import Head, HeadReader
 from ..adapters.wrappers import inside_forward, unwrap
 from ..metrics import Mean, Statistic, _reducer
 from ..metrics._ranks import RankAlignment
@@ -49,6 +51,7 @@ class Criterion(FairseqCriterion, trainer_adapter.TrainerListener):
         self.cfg = cfg
         self._position = trainer_adapter.Position()
         self._stored_state = {}
+        self._read_heads, self._layout = HeadReader(task), BatchLayout()
         self._alignment = RankAlignment()
         self._monitor = (
             Monitor(cfg.running_keys, cfg.running_window) if cfg.running_statistics else None
@@ -61,6 +64,28 @@ class Criterion(FairseqCriterion, trainer_adapter.TrainerListener):
         `ntokens` and `nsentences` default to the sample's. Leave `sample` unchanged.
         """
         raise NotImplementedError(f"{type(self).__name__} must implement compute(model, sample)")
+
+    def head(self, model: Any, sample: Sample, *, ignore_prefix_size: int = 0) -> Head:
+        """Run the model on the batch, up to its projection onto the vocabulary where that is safe.
+
+        `ignore_prefix_size` leaves out the first positions of each target.
+        """
+        return self._read_heads(model, sample, ignore_prefix_size)[0]
+
+    def twin_heads(
+        self,
+        model: Any,
+        sample: Sample,
+        *,
+        ignore_prefix_size: int = 0,
+        noise: Callable[[Tensor], Tensor] | None = None,
+    ) -> tuple[Head, Head]:
+        """Two heads of the same batch that differ in their `features`, by dropout and `noise`.
+
+        `noise(x)` is added to the second view's input embeddings, or floating-point input, `x`.
+        """
+        first, second = self._read_heads(model, sample, ignore_prefix_size, twins=True, noise=noise)
+        return first, second
 
     @staticmethod
     def num_updates(model: Any) -> int:

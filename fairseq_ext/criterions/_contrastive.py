@@ -61,7 +61,7 @@ class ContrastiveCriterion(Criterion):
         net_input, chunk_size = sample["net_input"], self.cfg.gradient_cache_size
         if chunk_size:
             outputs = encode_in_chunks(
-                model, net_input, batch_sizes(sample)["nsentences"], chunk_size
+                model, net_input, batch_sizes(sample)["nsentences"], chunk_size, self._layout
             )
         else:
             outputs = [model(**net_input)]

@@ -6,7 +6,7 @@ from typing import Any, Optional
 from fairseq.criterions import register_criterion
 
 from ..adapters.teacher import Teacher
-from ..functional import head_distillation_loss
+from ..functional import linear_distillation_loss
 from ..metrics import Mean
 from ._base import Sample, Values
 from ._flags import flag, within
@@ -29,17 +29,23 @@ class FusedDistillationCriterion(TokenLevelCriterion):
         super().__init__(cfg, task)
         self._teacher = Teacher(cfg.teacher_path, cfg.teacher_data, task)
 
-    def compute(self, model: Any, sample: Sample) -> Values:
-        if not (model.training and self.cfg.distill_alpha):
-            return self._cross_entropy_alone(model, sample)
-        teacher = self._without_prefix(self._teacher.head(model, sample["net_input"]))
-        batch = self._run(model, sample)
-        result = head_distillation_loss(
-            batch.head,
-            teacher,
-            batch.target,
-            batch.options,
-            alpha=self.cfg.distill_alpha,
-            temperature=self.cfg.distill_temperature,
+    def compute(self, model: Any, sample: Sample, reduction: str = "sum") -> Values:
+        cfg = self.cfg
+        if not (model.training and cfg.distill_alpha):
+            return super().compute(model, sample, reduction)
+        teacher = self._teacher.head(model, sample, cfg.ignore_prefix_size)
+        head = self.head(model, sample, ignore_prefix_size=cfg.ignore_prefix_size)
+        result = linear_distillation_loss(
+            head.features,
+            head.weight,
+            teacher.features,
+            teacher.weight,
+            head.target,
+            bias=head.bias,
+            teacher_bias=teacher.bias,
+            alpha=cfg.distill_alpha,
+            temperature=cfg.distill_temperature,
+            reduction=reduction,
+            **self._options,
         )
-        return {**self._values(batch, result), "distill_kl": result.kl}
+        return {**self._values(sample, head, result), "distill_kl": result.kl}

@@ -29,10 +29,9 @@ def noise_source(cfg: Any, update: int, micro_batch: int) -> Callable[[Tensor], 
     rank, world_size = rank_and_world_size()
     # The trainer seeds torch from --seed before every update.
     entropy = [torch.initial_seed(), update, micro_batch * world_size + rank]
-    seeds = np.random.SeedSequence(entropy)
+    seed = int(np.random.SeedSequence(entropy).spawn(1)[0].generate_state(1)[0])
 
     def draw(like: Tensor) -> Tensor:
-        seed = int(seeds.spawn(1)[0].generate_state(1)[0])
         generator = torch.Generator(like.device).manual_seed(seed)
         noise = torch.empty(like.shape, dtype=torch.float32, device=like.device)
         if cfg.noise_type == "normal":

@@ -5,8 +5,7 @@ from typing import Any
 
 from fairseq.criterions import register_criterion
 
-from ..adapters.views import noised_twins
-from ..functional import head_two_view_loss
+from ..functional import linear_two_view_loss
 from ..metrics import Mean
 from ._base import Sample, Values
 from ._flags import choice, flag
@@ -24,20 +23,25 @@ class R3FConfig(TokenLevelConfig, NoiseConfig):
 class LabelSmoothedCrossEntropyR3FCriterion(TokenLevelCriterion):
     statistics = (*TokenLevelCriterion.statistics, Mean("symm_kl"))
 
-    def compute(self, model: Any, sample: Sample) -> Values:
-        if not (model.training and self.cfg.r3f_lambda):
-            return self._cross_entropy_alone(model, sample)
-
-        sentences = len(sample["target"])
-        noise = noise_source(self.cfg, self.num_updates(model), self._position.micro_batch)
-        with noised_twins(model, sentences, noise):
-            batch = self._run(model, sample, twins=True)
-        scale = batch.sample_size / sentences if self.cfg.r3f_normalize == "batch" else 1.0
-        result = head_two_view_loss(
-            batch.head,
-            batch.target,
-            batch.options,
-            kl_weight=self.cfg.r3f_lambda * scale,
-            kl_on_ignored=self.cfg.r3f_include_padding,
+    def compute(self, model: Any, sample: Sample, reduction: str = "sum") -> Values:
+        cfg = self.cfg
+        if not (model.training and cfg.r3f_lambda):
+            return super().compute(model, sample, reduction)
+        noise = noise_source(cfg, self.num_updates(model), self._position.micro_batch)
+        head, noised = self.twin_heads(
+            model, sample, ignore_prefix_size=cfg.ignore_prefix_size, noise=noise
         )
-        return {**self._values(batch, result), "symm_kl": result.kl * scale}
+        per_sentence = self._sample_size(sample, head) / len(sample["target"])
+        scale = per_sentence if cfg.r3f_normalize == "batch" else 1.0
+        result = linear_two_view_loss(
+            head.features,
+            noised.features,
+            head.weight,
+            head.target,
+            bias=head.bias,
+            kl_weight=cfg.r3f_lambda * scale,
+            kl_on_ignored=cfg.r3f_include_padding,
+            reduction=reduction,
+            **self._options,
+        )
+        return {**self._values(sample, head, result), "symm_kl": result.kl * scale}

@@ -5,7 +5,7 @@ from typing import Any
 
 from fairseq.criterions import register_criterion
 
-from ..functional import head_two_view_loss
+from ..functional import linear_two_view_loss
 from ..metrics import Mean
 from ._base import Sample, Values
 from ._flags import flag, within
@@ -21,15 +21,19 @@ class RDropConfig(TokenLevelConfig):
 class FusedRDropCriterion(TokenLevelCriterion):
     statistics = (*TokenLevelCriterion.statistics, Mean("rdrop_kl_loss", bits=True))
 
-    def compute(self, model: Any, sample: Sample) -> Values:
+    def compute(self, model: Any, sample: Sample, reduction: str = "sum") -> Values:
         if not (model.training and self.cfg.rdrop_alpha):
-            return self._cross_entropy_alone(model, sample)
-        batch = self._run(model, sample, twins=True)
-        result = head_two_view_loss(
-            batch.head,
-            batch.target,
-            batch.options,
+            return super().compute(model, sample, reduction)
+        head, twin = self.twin_heads(model, sample, ignore_prefix_size=self.cfg.ignore_prefix_size)
+        result = linear_two_view_loss(
+            head.features,
+            twin.features,
+            head.weight,
+            head.target,
+            bias=head.bias,
             kl_weight=self.cfg.rdrop_alpha / 2,
             scored_views=2,
+            reduction=reduction,
+            **self._options,
         )
-        return {**self._values(batch, result, views=2), "rdrop_kl_loss": result.kl / 2}
+        return {**self._values(sample, head, result, views=2), "rdrop_kl_loss": result.kl / 2}

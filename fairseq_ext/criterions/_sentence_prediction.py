@@ -9,7 +9,7 @@ from fairseq.criterions import register_criterion
 from torch import Tensor
 
 from ..adapters.classes import class_index, class_names, data_fingerprint, positive_class
-from ..adapters.views import doubled, noised_twins
+from ..adapters.views import split_twins, twin_inputs
 from ..functional import check_range, cross_entropy, symmetric_kl
 from ..metrics import ConfusionMatrix, Correlation, Mean
 from ._base import Criterion, CriterionConfig, Sample, Values
@@ -82,9 +82,13 @@ class SentencePredictionCriterion(Criterion):
         noised = None
         if model.training and cfg.r3f_lambda:
             noise = noise_source(cfg, self.num_updates(model), self._position.micro_batch)
-            with noised_twins(model, sentences, noise, detach=True):
-                both = self._logits(model, doubled(sample["net_input"], sentences))
-            logits, noised = both[0::2], both[1::2]
+            passes = []
+            for inputs in twin_inputs(
+                model, sample["net_input"], sentences, self._layout, noise, detach=True
+            ):
+                with inputs() as net_input:
+                    passes.append(self._logits(model, net_input))
+            logits, noised = split_twins(passes)
         else:
             logits = self._logits(model, sample["net_input"])
         target = model.get_targets(sample, [logits])

@@ -1,46 +1,82 @@
-"""What the criterions with a label-smoothed loss per target token have in common."""
+"""What the criterions with a loss per target token have in common."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from omegaconf import II
-from torch import Tensor
 
-from ..adapters.output_layer import HeadReader
-from ..adapters.views import doubled, split_twins
-from ..functional import BACKENDS, Head, LossOutput, Options, head_cross_entropy, triton_obstacle
+from ..adapters.heads import Head, HeadReader
+from ..adapters.suitability import refuse_if_unsuited
+from ..functional import BACKENDS, LossOutput, linear_cross_entropy, triton_obstacle
 from ..metrics import Mean, Perplexity, Ratio, Statistic
 from ._base import Criterion, CriterionConfig, Sample, Values
 from ._flags import choice, flag, within
 
 
 @dataclass
-class TokenLevelConfig(CriterionConfig):
+class FusedConfig(CriterionConfig):
+    loss_backend: str = choice(BACKENDS, "what does the arithmetic on a tile")
+
+
+class FusedCriterion(Criterion):
+    """Scores `self.head` with the built-in losses. `compute` also takes their `reduction`."""
+
+    def __init__(self, cfg: Any, task: Any) -> None:
+        super().__init__(cfg, task)
+        refuse_if_unsuited(task)
+        device_type = "cuda" if torch.cuda.is_available() else "cpu"
+        if cfg.loss_backend == "triton" and (obstacle := triton_obstacle(device_type)):
+            raise ValueError(
+                f"--loss-backend triton cannot run: {obstacle}; use --loss-backend auto"
+            )
+        self._options: dict[str, Any] = {
+            "ignore_index": self.padding_idx,
+            "backend": cfg.loss_backend,
+        }
+
+    def compute(self, model: Any, sample: Sample, reduction: str = "sum") -> Values:
+        raise NotImplementedError
+
+    def _unreduced(self, model: Any, sample: Sample) -> Values:
+        values = self.compute(model, sample, "none")
+        return {**values, "loss": values["loss"].flatten()}
+
+    def _cross_entropy(self, head: Head, reduction: str = "sum") -> LossOutput:
+        options = {"bias": head.bias, "reduction": reduction, **self._options}
+        return linear_cross_entropy(head.features, head.weight, head.target, **options)
+
+
+@dataclass
+class TokenLevelConfig(FusedConfig):
     label_smoothing: float = flag(0.0, "probability mass taken from the target", within(0, 1))
     smooth_over: str = choice(("others", "all"), "the classes that get the smoothing mass")
     z_loss: float = flag(0.0, "weight of the squared log-normaliser", within())
     report_accuracy: bool = flag(False, "log token accuracy")
     ignore_prefix_size: int = flag(0, "leave out the first N target tokens", within())
-    loss_backend: str = choice(BACKENDS, "what does the arithmetic on a tile")
     sentence_avg: bool = II("optimization.sentence_avg")
 
 
-class Batch(NamedTuple):
-    """A batch after the model's forward pass, without the ignored prefix."""
+class MeanPerScoredToken(Mean):
+    """A masked language model scores few of its `ntokens`, which still count towards `wps`."""
 
-    head: Head
-    target: Tensor
-    options: Options
-    ntokens: int
-    sample_size: int
+    def encode(self, values: Values) -> Values:  # type: ignore[override]
+        entries = dict(super().encode(values))
+        if entries and values.get("scored_tokens", values["ntokens"]) != values["ntokens"]:
+            entries[f"{self.name}:weight"] = values["scored_tokens"]
+        return entries
 
 
-class TokenLevelCriterion(Criterion):
+NLL = MeanPerScoredToken("nll_loss", per="ntokens", bits=True)
+
+
+class TokenLevelCriterion(FusedCriterion):
+    """The flags and the log of fairseq's `label_smoothed_cross_entropy`."""
+
     statistics: ClassVar[Sequence[Statistic]] = (
         Mean("loss", bits=True),
-        Mean("nll_loss", per="ntokens", bits=True),
+        NLL,
         Perplexity(),
         Mean("total", per=None),
         Mean("n_correct", per=None),
@@ -49,61 +85,31 @@ class TokenLevelCriterion(Criterion):
 
     def __init__(self, cfg: TokenLevelConfig, task: Any) -> None:
         super().__init__(cfg, task)
-        device_type = "cuda" if torch.cuda.is_available() else "cpu"
-        if cfg.loss_backend == "triton" and (obstacle := triton_obstacle(device_type)):
-            raise ValueError(
-                f"--loss-backend triton cannot run: {obstacle}; use --loss-backend auto"
-            )
-        self._read_head = HeadReader(needs_raw_logits=cfg.z_loss > 0)
-        self._options = Options(
-            label_smoothing=cfg.label_smoothing,
-            smooth_over=cfg.smooth_over,
-            z_loss=cfg.z_loss,
-            ignore_index=self.padding_idx,
-            reduction="sum",
-            backend=cfg.loss_backend,
+        self._read_heads = HeadReader(task, needs_logits=cfg.z_loss > 0)
+        self._options.update(
+            label_smoothing=cfg.label_smoothing, smooth_over=cfg.smooth_over, z_loss=cfg.z_loss
         )
 
+    def compute(self, model: Any, sample: Sample, reduction: str = "sum") -> Values:
+        head = self.head(model, sample, ignore_prefix_size=self.cfg.ignore_prefix_size)
+        return self._values(sample, head, self._cross_entropy(head, reduction))
+
     def _unreduced(self, model: Any, sample: Sample) -> Values:
-        summed, self._options = self._options, replace(self._options, reduction="none")
-        try:
-            values = self.compute(model, sample)
-        finally:
-            self._options = summed
+        values = super()._unreduced(model, sample)
         # The stock criterion's shape.
-        return {**values, "loss": values["loss"].reshape(-1, 1)}
+        return {**values, "loss": values["loss"][:, None]}
 
-    def _run(self, model: Any, sample: Sample, *, twins: bool = False) -> Batch:
-        """With `twins`, every sentence goes through the model twice and the head has two views."""
-        net_input: Mapping[str, Any] = sample["net_input"]
-        if twins:
-            net_input = doubled(net_input, len(sample["target"]))
-        head, net_output = self._read_head(model, net_input)
-        target = model.get_targets(sample, net_output)
-        head = split_twins(head) if twins else head
-        if head.views[0].shape[:-1].numel() == target.numel():
-            head = head.map_views(lambda view: view.reshape(*target.shape, view.shape[-1]))
-        ntokens = sample["ntokens"]
-        if self.cfg.ignore_prefix_size:
-            head, target = self._without_prefix(head), target[:, self.cfg.ignore_prefix_size :]
-            ntokens = int((target != self.padding_idx).sum())
-        sample_size = len(sample["target"]) if self.cfg.sentence_avg else ntokens
-        return Batch(head, target, self._options, ntokens, sample_size)
+    def _sample_size(self, sample: Sample, head: Head) -> int:
+        return len(sample["target"]) if self.cfg.sentence_avg else head.ntokens
 
-    def _without_prefix(self, head: Head) -> Head:
-        return head.map_views(lambda view: view[:, self.cfg.ignore_prefix_size :])
-
-    def _cross_entropy_alone(self, model: Any, sample: Sample) -> Values:
-        batch = self._run(model, sample)
-        return self._values(batch, head_cross_entropy(batch.head, batch.target, batch.options))
-
-    def _values(self, batch: Batch, result: LossOutput, views: int = 1) -> Values:
+    def _values(self, sample: Sample, head: Head, result: LossOutput, views: int = 1) -> Values:
         """NLL and accuracy are the means of the `views` that `result` scored."""
         values = {
             "loss": result.loss,
             "nll_loss": result.nll / views,
-            "ntokens": batch.ntokens,
-            "sample_size": batch.sample_size,
+            "ntokens": head.ntokens if self.cfg.ignore_prefix_size else sample["ntokens"],
+            "scored_tokens": head.ntokens,
+            "sample_size": self._sample_size(sample, head),
         }
         if self.cfg.report_accuracy:
             values.update(n_correct=result.correct, total=result.count * views)

@@ -20,6 +20,7 @@ from ._engine import (
     row_maximum,
     token_loss,
 )
+from ._log_probs import LOG_PROBS, LogProbs, head_of, score_log_probs
 from ._parallel import VocabShard
 
 
@@ -220,7 +221,7 @@ def cross_entropy(
 
 def linear_cross_entropy(
     hidden: Tensor,
-    weight: Tensor,
+    weight: Tensor | LogProbs | None,
     target: Tensor,
     *,
     bias: Tensor | None = None,
@@ -237,7 +238,8 @@ def linear_cross_entropy(
 
     Args:
         hidden: `[..., D]`.
-        weight: `[V, D]`, or this rank's rows of it with `shard`.
+        weight: `[V, D]`, or this rank's rows of it with `shard`. With None, `hidden` holds logits.
+            With `LOG_PROBS`, it holds log-probabilities, which are scored as they are.
         target: `[...]`, class indices.
         bias: `[V]`, sliced like `weight`.
 
@@ -251,4 +253,7 @@ def linear_cross_entropy(
     options = Options(
         label_smoothing, smooth_over, z_loss, ignore_index, reduction, shard, backend, tile_rows
     )
-    return head_cross_entropy(Head((hidden,), weight, bias), target, options)
+    head = head_of((hidden,), weight, bias)
+    if weight is LOG_PROBS:
+        return score_log_probs(hidden, target, options)
+    return head_cross_entropy(head, target, options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,7 +10,19 @@ from torch import Tensor
 
 from . import _triton
 from ._cross_entropy import CrossEntropy, sum_exp_of
-from ._engine import Head, LogitBounds, Options, Stats, Targets, TwoViewOutput, token_loss
+from ._engine import (
+    Head,
+    LogitBounds,
+    Options,
+    Stats,
+    Targets,
+    TwoViewOutput,
+    check_head,
+    check_range,
+    not_compiled,
+    token_loss,
+)
+from ._log_probs import LOG_PROBS, LogProbs, head_of, score_log_probs
 
 
 class Distillation(CrossEntropy):
@@ -67,22 +80,70 @@ class Distillation(CrossEntropy):
         return values
 
 
-def head_distillation_loss(
-    student: Head,
-    teacher: Head,
+def linear_distillation_loss(
+    hidden: Tensor,
+    weight: Tensor | LogProbs | None,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor | LogProbs | None,
     target: Tensor,
-    options: Options,
     *,
-    alpha: float,
-    temperature: float,
+    alpha: float = 0.5,
+    temperature: float = 1.0,
+    bias: Tensor | None = None,
+    teacher_bias: Tensor | None = None,
+    label_smoothing: float = 0.0,
+    smooth_over: str = "all",
+    z_loss: float = 0.0,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    backend: str = "auto",
+    tile_rows: int | None = None,
 ) -> TwoViewOutput:
-    """The teacher may have another hidden size, and gets no gradient."""
+    """`(1 - α) × cross-entropy + α T² KL(teacher‖student)`, with neither's logits matrix.
+
+    Args:
+        teacher_hidden: `[..., E]`. The teacher may have another width, and gets no gradient.
+        teacher_weight: `[V, E]`, or None or `LOG_PROBS` as for `weight`.
+        alpha: the KL term's share of the loss.
+        temperature: T, which divides both models' logits in the KL term.
+
+    The other arguments are those of `linear_cross_entropy`. `kl` is the sum without α T².
+
+    >>> import torch
+    >>> hidden, weight, target = torch.ones(2, 8), torch.zeros(4, 8), torch.tensor([0, 1])
+    >>> teacher_logits = torch.tensor([[0.5, 0.5, 0, 0]] * 2).log()
+    >>> linear_distillation_loss(hidden, weight, teacher_logits, None, target, alpha=1.0).loss
+    tensor(0.6931)
+    """
+    check_range("alpha", alpha, 0, 1)
+    check_range("temperature", temperature, open_low=True)
+    options = Options(
+        label_smoothing, smooth_over, z_loss, ignore_index, reduction, None, backend, tile_rows
+    )
+    student = head_of((hidden,), weight, bias)
+    teacher = head_of((teacher_hidden,), teacher_weight, teacher_bias)
+    _check_teacher(student, teacher)
+
+    def loss(share: float) -> TwoViewOutput:
+        objective = partial(Distillation, alpha=share, temperature=temperature)
+        fields = token_loss(objective, student, ["hidden"], target, options, frozen=teacher)
+        return TwoViewOutput(**fields)
+
+    if weight is not LOG_PROBS:
+        return loss(alpha)
+    hard, soft = score_log_probs(hidden, target, options), loss(1)
+    return replace(soft, loss=(1 - alpha) * hard.loss + alpha * soft.loss, nll=hard.nll)
+
+
+@not_compiled
+def _check_teacher(student: Head, teacher: Head) -> None:
+    check_head(student, ["hidden"])
+    try:
+        check_head(teacher, ["teacher_hidden"])
+    except ValueError as problem:
+        raise ValueError(f"in the teacher, {problem}") from None
     shapes = [(*head.views[0].shape[:-1], head.width) for head in (student, teacher)]
     if shapes[0] != shapes[1]:
         raise ValueError(
             f"the student's logits have shape {shapes[0]} but the teacher's {shapes[1]}"
         )
-    objective = partial(Distillation, alpha=alpha, temperature=temperature)
-    return TwoViewOutput(
-        **token_loss(objective, student, ["student"], target, options, frozen=teacher)
-    )

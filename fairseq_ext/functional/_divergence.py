@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -19,7 +20,10 @@ from ._engine import (
     check_range,
     token_loss,
 )
+from ._log_probs import LOG_PROBS, LogProbs, head_of, score_log_probs
 from ._parallel import VocabShard
+
+_SUMMED = ("loss", "nll", "correct")
 
 
 class TwoView(CrossEntropy):
@@ -105,7 +109,7 @@ class TwoView(CrossEntropy):
         return values
 
 
-def head_two_view_loss(
+def _two_view_loss(
     head: Head,
     target: Tensor,
     options: Options,
@@ -114,7 +118,6 @@ def head_two_view_loss(
     scored_views: int = 1,
     kl_on_ignored: bool = False,
 ) -> TwoViewOutput:
-    """`nll` and `correct` add up over the `scored_views` that have a cross-entropy."""
     check_range("kl_weight", kl_weight)
     kind = "logits" if head.weight is None else "hidden"
     objective = partial(TwoView, scored=scored_views, kl_weight=kl_weight)
@@ -134,17 +137,18 @@ def symmetric_kl(logits_a: Tensor, logits_b: Tensor) -> Tensor:
     """
     unused_target = logits_a.new_zeros(logits_a.shape[:-1], dtype=torch.long)
     head, options = Head((logits_a, logits_b)), Options(reduction="none")
-    return head_two_view_loss(head, unused_target, options, kl_weight=1.0, scored_views=0).loss
+    return _two_view_loss(head, unused_target, options, kl_weight=1.0, scored_views=0).loss
 
 
 def linear_two_view_loss(
     hidden_a: Tensor,
     hidden_b: Tensor,
-    weight: Tensor,
+    weight: Tensor | LogProbs | None,
     target: Tensor,
     *,
     kl_weight: float,
     bias: Tensor | None = None,
+    scored_views: int = 1,
     kl_on_ignored: bool = False,
     label_smoothing: float = 0.0,
     smooth_over: str = "all",
@@ -160,9 +164,11 @@ def linear_two_view_loss(
     This is the head of R3F (Aghajanyan et al., 2020). Gradients flow to both views.
 
     Args:
-        hidden_a: `[..., D]`, the view that `nll` and `correct` describe.
+        hidden_a: `[..., D]`.
         hidden_b: `[..., D]`.
         kl_weight: the weight of `KL(p‖q) + KL(q‖p)`.
+        scored_views: 1, or 2 for a cross-entropy on both views as in R-Drop, or 0 for none.
+            `nll` and `correct` add up over them.
         kl_on_ignored: count the divergence at ignored positions too. `"mean"` still divides by
             the number of positions that are not ignored.
 
@@ -176,7 +182,17 @@ def linear_two_view_loss(
     options = Options(
         label_smoothing, smooth_over, z_loss, ignore_index, reduction, shard, backend, tile_rows
     )
-    head = Head((hidden_a, hidden_b), weight, bias)
-    return head_two_view_loss(
-        head, target, options, kl_weight=kl_weight, kl_on_ignored=kl_on_ignored
+    if scored_views not in (0, 1, 2):
+        raise ValueError(f"scored_views must be 0, 1 or 2, got {scored_views}")
+    head = head_of((hidden_a, hidden_b), weight, bias)
+    loss = partial(
+        _two_view_loss, head, target, options, kl_weight=kl_weight, kl_on_ignored=kl_on_ignored
     )
+    if weight is not LOG_PROBS:
+        return loss(scored_views=scored_views)
+    result = loss(scored_views=0)
+    for view in head.views[:scored_views]:
+        hard = score_log_probs(view, target, options)
+        sums = {name: getattr(result, name) + getattr(hard, name) for name in _SUMMED}
+        result = replace(result, **sums)
+    return result

@@ -1,12 +1,25 @@
-"""Whatever a model does with its logits, the loss is the stock criterion's."""
+"""Whatever a model does with its output layer, the loss and every gradient are the stock one's."""
 
+import copy
+import random
+
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+from fairseq.modules import GradMultiply
+from fairseq.modules.checkpoint_activations import checkpoint_wrapper
+from fairseq.modules.quant_noise import quant_noise
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+from torch.utils.checkpoint import checkpoint
 
 from tests.criterions.test_label_smoothed import FUSED, STOCK
 from tests.support.commands import ENCODER, TRANSFORMER
-from tests.support.models import assert_same_loss, build
+from tests.support.models import assert_same_loss, build, gradients
 from tests.support.references import Operations
+
+VOCAB = 40
 
 
 class Doubling(torch.autograd.Function):
@@ -14,62 +27,224 @@ class Doubling(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: gradient * 2)
 
 
+class Reversal(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+class Layer(nn.Linear):
+    """A projection whose forward pass is `function(self, features)`."""
+
+    def __init__(self, function, outputs=VOCAB):
+        super().__init__(16, outputs)
+        self.function, self.other = function, nn.Linear(16, VOCAB)
+        self.calls = 0
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def projection(make):
+    return lambda model: setattr(model.decoder, "output_projection", make())
+
+
+def layer(function, **sizes):
+    return projection(lambda: Layer(function, **sizes))
+
+
+def on_projection(change):
+    return lambda model: change(model.decoder.output_projection)
+
+
 def after_forward(change):
     def alter(model):
-        model.register_forward_hook(lambda _, __, output: (change(output[0]), output[1]))
+        model.register_forward_hook(lambda model, _, out: (change(model, out[0]), out[1]))
 
     return alter
 
 
-def with_temperature(model):
-    model.get_normalized_probs = lambda output, log_probs: (output[0] / 2).log_softmax(-1)
+def method(name, function):
+    return lambda model: setattr(model, name, function)
 
 
-def with_hook(model):
-    model.decoder.output_projection.register_forward_hook(lambda _, __, logits: logits.tanh())
+def both(*changes):
+    return lambda model: [change(model) for change in changes]
 
 
-def with_weight_norm(model):
-    torch.nn.utils.parametrizations.weight_norm(model.decoder.output_projection)
+def linear(self, x):
+    return F.linear(x, self.weight, self.bias)
 
 
-def with_transform(model):
-    decoder = model.decoder
-    layers = (torch.nn.Linear(16, 8), torch.nn.GELU(), torch.nn.Linear(8, len(decoder.dictionary)))
-    decoder.output_projection = torch.nn.Sequential(*layers)
+def within(context):
+    def function(self, x):
+        with context():
+            return linear(self, x.float())
+
+    return function
 
 
-def in_place(logits):
+def clamp_weight(module, result=None):
+    module.weight.data.clamp_(-0.1, 0.1)
+    return result
+
+
+def borrow_weight(self, x):
+    own = self.weight.data
+    self.weight.data = own + 0.1
+    logits = linear(self, x)
+    self.weight.data = own
+    return logits
+
+
+def decay_weight(self, x):
+    self.weight.data.mul_(0.9)
+    return linear(self, x)
+
+
+def count_calls(self, x):
+    self.calls += 1
+    return linear(self, x * self.calls)
+
+
+def draw_from_every_stream(self, x):
+    return linear(self, F.dropout(x, 0.2) * (1 + np.random.rand() + random.random()))
+
+
+def hook_logits(self, x):
+    logits = linear(self, x)
+    logits.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+    return logits
+
+
+def in_place(_, logits):
     logits[..., 0] = -5
     return logits
 
 
-def compare(data, caplog, flags, alter=None):
-    _, model, fused, sample = build(data, f"{flags} {FUSED}")
-    stock = build(data, f"{flags} {STOCK}").criterion
-    if alter:
-        alter(model)
-    for _ in range(2):
-        torch.manual_seed(3)
-        loss = fused(model, sample)[0]
-        torch.manual_seed(3)
-        assert_same_loss(loss, stock(model, sample)[0], model)
+def from_second_batch(model, logits):
+    model.batches = getattr(model, "batches", 0) + 1
+    return logits if model.batches == 1 else logits * 2
+
+
+class BatchNorm(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x.flatten(0, -2)).view_as(x)
+
+
+class Special(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+        return 2 * result if func is F.linear else result
+
+
+def coarsely_saved():
+    return torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().round(), lambda x: x)
+
+
+def stack(*layers):
+    return nn.Sequential(*layers, nn.Linear(16, VOCAB))
+
+
+batch_norm = projection(lambda: stack(BatchNorm(16)))
+rescaled = after_forward(lambda _, logits: logits * 2)
+STILL_FUSED = {
+    "transform": projection(lambda: stack(nn.Linear(16, 16), nn.GELU())),
+    "weight norm": on_projection(parametrizations.weight_norm),
+    "spectral norm": on_projection(parametrizations.spectral_norm),
+    "old spectral norm": on_projection(nn.utils.spectral_norm),
+    "pruned": on_projection(lambda module: prune.l1_unstructured(module, "weight", 0.5)),
+    "quant noise": on_projection(lambda module: quant_noise(module, 0.2, 4)),
+    "frozen": on_projection(lambda module: module.requires_grad_(False)),
+    "hook on the weight": on_projection(lambda module: module.weight.register_hook(torch.tanh)),
+    "cosine": layer(lambda self, x: F.linear(9 * F.normalize(x, dim=-1), F.normalize(self.weight))),
+    "drop-connect": layer(lambda self, x: F.linear(x, F.dropout(self.weight, 0.3))),
+    "separate bias": layer(lambda self, x: self.bias + F.linear(x, self.weight)),
+    "padded vocabulary": layer(linear, outputs=VOCAB + 24),
+    "slice of a weight": layer(lambda self, x: F.linear(x, self.weight[3:]), outputs=VOCAB + 3),
+    "scaled gradient of features": layer(lambda self, x: linear(self, GradMultiply.apply(x, 0.1))),
+    "detached features": layer(lambda self, x: linear(self, x.detach())),
+    "unused second head": layer(lambda self, x: (self.other(x), linear(self, x), self.other(x))[1]),
+    "log-softmax inside": layer(lambda self, x: linear(self, x).float().log_softmax(-1)),
+    "batch norm": batch_norm,
+    "own counter": layer(count_calls),
+    "every random stream": layer(draw_from_every_stream),
+    "weight decayed before use": layer(decay_weight),
+}
+NOT_FUSED = {
+    "fairseq's checkpoint": projection(lambda: checkpoint_wrapper(stack(nn.LayerNorm(16)))),
+    "checkpointed transform": projection(lambda: stack(checkpoint_wrapper(nn.LayerNorm(16)))),
+    "torch's checkpoint": layer(lambda self, x: checkpoint(linear, self, x, use_reentrant=True)),
+    "autocast on": layer(within(lambda: torch.autocast("cpu"))),
+    "coarsely saved activations": layer(within(coarsely_saved)),
+    "hook on the output": on_projection(lambda m: m.register_forward_hook(lambda *x: x[2].tanh())),
+    "backward hook": on_projection(
+        lambda module: module.register_full_backward_hook(lambda _, grads, __: (grads[0] * 3,))
+    ),
+    "hook on the logits": layer(hook_logits),
+    "scaled gradient of logits": layer(lambda self, x: GradMultiply.apply(linear(self, x), 0.1)),
+    "low-rank adapter": layer(lambda self, x: linear(self, x) + self.other(x)),
+    "two biases": layer(lambda self, x: linear(self, x) + self.other.bias),
+    "matmul": layer(lambda self, x: x @ self.weight.T),
+    "sliced logits": layer(lambda self, x: linear(self, x)[..., :VOCAB], outputs=VOCAB + 8),
+    "tensor subclass": layer(lambda self, x: F.linear(x, self.weight.as_subclass(Special))),
+    "weight clamped after use": layer(lambda self, x: clamp_weight(self, linear(self, x))),
+    "weight clamped after the pass": after_forward(
+        lambda model, logits: clamp_weight(model.decoder.output_projection, logits)
+    ),
+    "weight swapped for the pass": layer(borrow_weight),
+    "rescaled": rescaled,
+    "changed in place": after_forward(in_place),
+    "custom function": after_forward(lambda _, logits: Doubling.apply(logits)),
+    "gradient reversal": after_forward(lambda _, logits: Reversal.apply(logits)),
+    "softmax over time": after_forward(lambda _, logits: logits.log_softmax(1)),
+    "temperature": method(
+        "get_normalized_probs", lambda out, log_probs: (out[0] / 2).log_softmax(-1)
+    ),
+    "log-sigmoid": method("get_normalized_probs", lambda out, log_probs: F.logsigmoid(out[0])),
+    "no normalisation": method("get_normalized_probs", lambda out, log_probs: out[0].float()),
+    "targets from the output": method("get_targets", lambda sample, out: out[0].argmax(-1)),
+    "batch norm, rescaled": both(batch_norm, rescaled),
+    "random streams, rescaled": both(layer(draw_from_every_stream), rescaled),
+    "batch norm, rescaled later": both(batch_norm, after_forward(from_second_batch)),
+}
+
+
+def history(data, flags, alter, autocast=False):
+    """Of two training batches and one to validate: loss, gradients, state and random streams."""
+    _, model, criterion, sample = build(data, flags)
+    alter(model)
+    np.random.seed(0), random.seed(0)
+    steps = []
+    for training in (True, True, False):
+        with torch.autocast("cpu", enabled=autocast):
+            loss = criterion(model.train(training), sample)[0]
+        state = {k: v.clone() for k, v in model.state_dict().items() if "_float_tensor" not in k}
+        streams = [torch.rand(()).item(), np.random.rand(), random.random()]
+        steps.append((loss.detach().float(), gradients(loss, model), state, streams))
+    return steps
+
+
+def compare(data, caplog, flags, alter=lambda _: None, tolerance=1e-4, **how):
+    ours, stock = (history(data, f"{flags} {x}", alter, **how) for x in (FUSED, STOCK))
+    torch.testing.assert_close(ours, stock, rtol=tolerance, atol=tolerance)
     return caplog.text.count("takes the logits path")
 
 
-@pytest.mark.parametrize(
-    "alter",
-    [
-        with_temperature,
-        with_hook,
-        after_forward(lambda logits: logits * 2),
-        after_forward(in_place),
-        after_forward(Doubling.apply),
-        after_forward(lambda logits: logits.log_softmax(1)),
-    ],
-)
-def test_a_head_that_is_not_linear_takes_the_logits_path(data, caplog, alter):
-    assert compare(data, caplog, f"{TRANSFORMER} --dropout 0.3", alter) == 1
+@pytest.mark.parametrize("name", [*STILL_FUSED, *NOT_FUSED])
+def test_an_unusual_output_layer(data, caplog, name):
+    alter = STILL_FUSED.get(name) or NOT_FUSED[name]
+    # In bf16 even the order of two additions shows.
+    tolerance = 0.05 if "autocast" in name else 1e-4
+    warnings = compare(data, caplog, f"{TRANSFORMER} --dropout 0.3", alter, tolerance)
+    assert warnings == (name in NOT_FUSED)
+
+
+def test_a_projection_that_stays_in_fp32_under_autocast(data, caplog):
+    alter = layer(within(lambda: torch.autocast("cpu", enabled=False)))
+    assert compare(data, caplog, TRANSFORMER, alter, autocast=True) == 1
+    assert "switches autocast" in caplog.text
 
 
 def test_a_decoder_that_projects_inline(data, caplog):
@@ -86,26 +261,67 @@ def test_an_adaptive_softmax_trains(data, caplog):
     live = sample["target"] != 1
     features = model(**sample["net_input"])[0][live]
     clusters = zip(*model.decoder.adaptive_softmax(features, sample["target"][live]))
-    expected = sum(torch.nn.functional.cross_entropy(*pair, reduction="sum") for pair in clusters)
+    expected = sum(F.cross_entropy(*pair, reduction="sum") for pair in clusters)
     assert_same_loss(fused(model, sample)[0], expected, model)
     assert "logits path: the model uses an adaptive softmax" in caplog.text
 
 
-@pytest.mark.parametrize("alter", [with_weight_norm, with_transform])
-def test_a_custom_head_that_ends_in_a_linear_map_is_fused(data, caplog, alter):
-    assert compare(data, caplog, TRANSFORMER, alter) == 0
-
-
 def test_z_loss_refuses_a_model_without_logits(data):
     _, model, criterion, sample = build(data, f"{TRANSFORMER} {FUSED} --z-loss 0.1")
-    with_temperature(model)
+    NOT_FUSED["temperature"](model)
     with pytest.raises(ValueError, match="set --z-loss 0"):
         criterion(model, sample)
 
 
+def test_one_unfusable_model_does_not_unfuse_another(data):
+    _, model, criterion, sample = build(data, f"{TRANSFORMER} {FUSED}")
+    other = copy.deepcopy(model)
+    rescaled(other)
+    assert not isinstance(criterion.head(other, sample).weight, torch.Tensor)
+    assert criterion.head(model, sample).weight is model.decoder.output_projection.weight
+
+
+def test_the_probe_runs_once_and_sets_no_gradient(data):
+    _, model, criterion, sample = build(data, f"{TRANSFORMER} {FUSED}")
+    shapes = []
+    model.decoder.output_projection.register_forward_pre_hook(
+        lambda _, x: shapes.append(x[0].shape)
+    )
+    for _ in range(3):
+        criterion(model, sample)
+    assert [shape[0] for shape in shapes] == [5, 2, 2, 5, 5]
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_logits_that_were_never_built_say_so(data):
+    _, model, criterion, sample = build(data, f"{TRANSFORMER} {FUSED}")
+    with pytest.raises(RuntimeError, match="logits were never built"):
+        criterion.head(model, sample).output[0].argmax(-1)
+
+
+def declare(model):
+    """The manual's example: a temperature that the probe would refuse, folded into the features."""
+    NOT_FUSED["temperature"](model)
+
+    def fused_head(**net_input):
+        features, _ = model(**net_input, features_only=True)
+        return features / 2, model.decoder.output_projection.weight, None
+
+    model.fused_head = fused_head
+
+
+@pytest.mark.parametrize(
+    ("alter", "warnings"), [(declare, 0), (method("fused_head", lambda **_: None), 1)]
+)
+def test_a_model_can_declare_its_head_or_forbid_fusing(data, caplog, alter, warnings):
+    assert compare(data, caplog, f"{TRANSFORMER} --dropout 0.3", alter) == warnings
+
+
 def test_the_logits_matrix_is_never_made(data):
     _, model, criterion, sample = build(data, f"{TRANSFORMER} {FUSED}", sentences=40)
-    model.decoder.output_projection = torch.nn.Linear(16, 5000)
+    model.decoder.output_projection = nn.Linear(16, 5000)
+    inputs = {key: x.repeat_interleave(16, 0) for key, x in sample["net_input"].items()}
+    tokens, target = 16 * sample["ntokens"], sample["target"].repeat_interleave(16, 0)
     with Operations() as operations:
-        criterion(model, sample)[0].backward()
-    assert operations.largest <= sample["ntokens"] * 5000 < sample["target"].numel() * 5000
+        criterion(model, {"net_input": inputs, "target": target, "ntokens": tokens})[0].backward()
+    assert operations.largest <= tokens * 5000 / 6

@@ -65,17 +65,21 @@ def test_an_ignored_prefix_leaves_the_denominator(data):
     assert (size, meters.get_smoothed_value("nll_loss")) == (4, 2.0)
 
 
+def assert_same_log(fused, stock):
+    for tag in ("train_inner", "train", "valid"):
+        for ours, theirs in zip(fused.records(tag), stock.records(tag), strict=True):
+            assert list(ours) == list(theirs)
+            for key in ours.keys() - TIMINGS - {"tag"}:
+                assert ours[key] == pytest.approx(theirs[key], abs=1.1e-3, rel=1e-3), key
+
+
 @pytest.mark.fast
 def test_thirty_updates_equal_stock(data, tmp_path):
     stock = train(data, tmp_path / "stock", f"{STOCK} --max-update 30", user_dir=None)
     fused = train(data, tmp_path / "fused", f"{FUSED} --max-update 30")
     assert_same_weights(fused.weights, stock.weights)
     assert len(fused.records()) == 30
-    for tag in ("train_inner", "train", "valid"):
-        for ours, theirs in zip(fused.records(tag), stock.records(tag), strict=True):
-            assert list(ours) == list(theirs)
-            for key in ours.keys() - TIMINGS - {"tag"}:
-                assert ours[key] == pytest.approx(theirs[key], abs=1.1e-3, rel=1e-3), key
+    assert_same_log(fused, stock)
 
 
 def test_a_run_can_switch_and_keep_its_optimiser(data, tmp_path):

@@ -1,9 +1,12 @@
+import copy
+from functools import partial
+
 import pytest
 import torch
 
 from tests.support.commands import TRANSFORMER, assert_same_weights, train
-from tests.support.models import FUSABLE, assert_same_loss, build
-from tests.support.references import symmetric, token_losses
+from tests.support.models import FUSABLE, SPEECH, assert_same_loss, build, gradients
+from tests.support.references import ALLOWANCE, symmetric, token_losses
 
 R3F = (
     "--criterion label_smoothed_cross_entropy_r3f --label-smoothing 0.1 --eps 0.1 --r3f-lambda 0.7"
@@ -113,12 +116,53 @@ def test_a_bad_flag_stops_the_run_before_training(data, tmp_path):
 
 @pytest.mark.parametrize("mode", ["fp16", "bf16", "autocast"])
 def test_half_precision(data, mode):
+    """Every gradient is as close to fp32's as the plain formula's in the same precision."""
     _, model, criterion, sample = build(data, f"{TRANSFORMER} {R3F}")
-    exact = criterion(model, sample)[0]
-    model.to({"fp16": torch.float16, "bf16": torch.bfloat16}.get(mode, torch.float32))
-    criterion = build(data, f"{TRANSFORMER} {R3F}").criterion
-    with torch.autocast("cpu", enabled=mode == "autocast"):
-        loss = criterion(model, sample)[0]
-    loss.backward()
-    assert loss.dtype == torch.float32 and loss.item() == pytest.approx(exact.item(), rel=0.03)
-    assert model.decoder.output_projection.weight.grad.isfinite().all()
+    dtype = torch.float16 if mode == "fp16" else torch.bfloat16
+    precision = partial(torch.autocast, "cpu", enabled=mode == "autocast")
+    half = model if mode == "autocast" else copy.deepcopy(model).to(dtype)
+    model.load_state_dict(half.state_dict())
+    with precision():
+        (loss, size, _), (source, *_) = observed(criterion, half, sample)
+    assert loss.dtype == torch.float32
+
+    def plain(network):
+        noise = source[1::2].to(next(network.parameters()).dtype)
+        smoothed, divergence = plain_r3f(network, sample, noise, False, size / 5)
+        return smoothed + 0.7 * divergence
+
+    def flat(value, network):
+        parts = gradients(value, network).values()
+        return value.detach(), torch.cat([part.flatten().float() for part in parts])
+
+    with precision():
+        naive = plain(half)
+    results = flat(loss, half), flat(naive, half), flat(plain(model), model)
+    for ours, theirs, exact in zip(*results):
+        budget = (theirs - exact).norm() + ALLOWANCE[dtype][1] * exact.norm()
+        assert (ours - exact).norm() <= budget < 0.2 * exact.norm()
+
+
+def test_a_pass_that_is_repeated_unfused_gets_the_same_noise(data):
+    losses = []
+    for change in (lambda logits: logits, lambda logits: logits * 1):
+        _, model, criterion, sample = build(data, f"{TRANSFORMER} {R3F} --dropout 0.2")
+        model.register_forward_hook(lambda _, __, out, change=change: (change(out[0]), out[1]))
+        losses.append(criterion(model, sample)[0])
+    torch.testing.assert_close(*losses)
+
+
+def test_speech_gets_the_noise_on_its_frames_and_none_on_padding(data):
+    _, model, criterion, sample = build(data, f"{SPEECH} {R3F}")
+    inputs, seen = sample["net_input"], []
+    with model.register_forward_pre_hook(lambda _, __, k: seen.append(k), with_kwargs=True):
+        loss, size, _ = criterion(model, sample)
+    clean, noised = seen[0]["src_tokens"][0::2], seen[0]["src_tokens"][1::2]
+    live = torch.arange(clean.shape[1]) < inputs["src_lengths"][:, None]
+    assert torch.equal(clean, inputs["src_tokens"]) and not live.all()
+    assert (noised - clean)[live].std() == pytest.approx(0.1, rel=0.1)
+    assert not (noised - clean)[~live].any()
+    a, b = (model(**{**inputs, "src_tokens": frames})[0] for frames in (clean, noised))
+    divergence = symmetric(a, b)[sample["target"] != 1].sum() * size / 5
+    smoothed = token_losses(a, sample["target"], 0.1, "others", ignore=1).sum()
+    assert_same_loss(loss, smoothed + 0.7 * divergence, model)

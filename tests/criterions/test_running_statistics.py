@@ -67,6 +67,7 @@ def test_tensorboard_and_plain_fairseq(data, tmp_path):
 
 def test_statistics_read_no_tensor_in_forward(data):
     _, model, criterion, sample = build(data, f"{TRANSFORMER} {FLAGS} --report-accuracy")
+    criterion(model, sample)  # the first batch is probed
     with Operations() as bare:
         model(**sample["net_input"])
     with Operations() as ours:

@@ -10,6 +10,8 @@ LOSSES = {
     "linear": lambda h, w, t: functional.linear_cross_entropy(h, w, t).loss,
     "unreduced": lambda h, w, t: functional.linear_cross_entropy(h, w, t, reduction="none").loss,
     "logits": lambda h, w, t: functional.cross_entropy(h @ w.T, t).loss,
+    "custom": lambda h, w, t: functional.linear_loss(lambda z, _: z.std(-1), h, w, t).loss,
+    "distilled": lambda h, w, t: functional.linear_distillation_loss(h, w, -h, w, t).loss,
     "two-view": lambda h, w, t: functional.linear_two_view_loss(h, -h, w, t, kl_weight=2).loss,
     "kl": lambda h, w, t: functional.symmetric_kl(h @ w.T, -h @ w.T),
     "clip": lambda h, w, t: functional.contrastive_loss(h, w[:9], logit_scale=2.0).loss,

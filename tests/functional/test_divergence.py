@@ -6,13 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fairseq_ext.functional import (
-    Head,
-    Options,
-    head_distillation_loss,
-    linear_two_view_loss,
-    symmetric_kl,
-)
+from fairseq_ext.functional import linear_distillation_loss, linear_two_view_loss, symmetric_kl
 from tests.support.commands import execute
 from tests.support.references import (
     ALLOWANCE,
@@ -147,8 +141,8 @@ def test_distillation_matches_the_formula(backend, device, dtype, reduction):
         )
 
     def ours(*inputs):
-        options = Options(**SMOOTHING, reduction=reduction, tile_rows=4, backend=backend)
-        heads = Head.from_tensors(inputs), Head.from_tensors(teacher)
-        return head_distillation_loss(*heads, target, options, alpha=0.3, temperature=2.5).loss
+        how = {**SMOOTHING, "reduction": reduction, "tile_rows": 4, "backend": backend}
+        how.update(bias=inputs[2], teacher_bias=teacher[2], alpha=0.3, temperature=2.5)
+        return linear_distillation_loss(*inputs[:2], *teacher[:2], target, **how).loss
 
     assert_within_budget(ours, plain, inputs, dtype)

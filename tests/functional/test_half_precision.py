@@ -9,11 +9,9 @@ import torch.nn.functional as F
 
 from benchmarks.counter import Counter
 from fairseq_ext.functional import (
-    Head,
-    Options,
     contrastive_loss,
-    head_distillation_loss,
     linear_cross_entropy,
+    linear_distillation_loss,
     linear_two_view_loss,
 )
 from fairseq_ext.functional._engine import products, tiles
@@ -60,10 +58,8 @@ def losses(name, target, **how):
         if name.startswith("r3f"):
             return linear_two_view_loss(a, b, weight, target, kl_weight=kl_weight, **how).loss
         if name == "distillation":
-            heads = Head((a,), weight), Head((b.detach(),), weight.detach())
-            result = head_distillation_loss(
-                *heads, target, Options(**how), alpha=0.9, temperature=8
-            )
+            heads = (a, weight, b.detach(), weight.detach())
+            result = linear_distillation_loss(*heads, target, alpha=0.9, temperature=8, **how)
         else:
             result = linear_cross_entropy(a, weight, target, **how)
         return result.loss + 0 * b.float().sum()

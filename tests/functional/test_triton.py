@@ -15,11 +15,8 @@ import torch.distributed as dist
 
 from benchmarks.contenders import HEADS, Problem, step_of
 from fairseq_ext.functional import (
-    Head,
-    Options,
     VocabShard,
     cross_entropy,
-    head_two_view_loss,
     linear_two_view_loss,
 )
 from fairseq_ext.functional._engine import backends
@@ -50,10 +47,8 @@ def test_any_vocabulary_size(vocab, scored):
     )
 
     def loss(backend, *views):
-        options = Options(label_smoothing=0.1, backend=backend)
-        return head_two_view_loss(
-            Head(views), target, options, kl_weight=0.5, scored_views=scored
-        ).loss
+        how = {"label_smoothing": 0.1, "backend": backend, "scored_views": scored}
+        return linear_two_view_loss(*views, None, target, kl_weight=0.5, **how).loss
 
     assert_backends_agree(loss, logits)
 

@@ -19,6 +19,11 @@ LANGUAGE_MODEL = (
     f"--task language_modeling --arch transformer_lm {DECODER} --sample-break-mode eos "
     "--decoder-input-dim 16 --decoder-output-dim 16"
 )
+MASKED_LM = (
+    f"--task masked_lm --arch roberta {ENCODER} --dropout 0 --attention-dropout 0 "
+    "--sample-break-mode eos --mask-prob 0.4 --tokens-per-sample 16 --max-positions 16"
+)
+SPEECH = f"--task speech_to_text --arch s2t_transformer {ENCODER} {DECODER} --conv-channels 8"
 FUSABLE = {
     "untied": TRANSFORMER,
     "tied": f"{TRANSFORMER} --share-all-embeddings",
@@ -36,10 +41,15 @@ class Setup(NamedTuple):
     sample: dict
 
 
+def folder_for(data, flags):
+    if "language_modeling" in flags or "--task masked_lm" in flags:
+        return data / "lm"
+    return data / "speech" if "speech_to_text" in flags else data
+
+
 @cache
 def _parsed(data, flags):
-    folder = data / "lm" if "language_modeling" in flags else data
-    words = shlex.split(f"{folder} --user-dir {USER_DIR} {flags}")
+    words = shlex.split(f"{folder_for(data, flags)} --user-dir {USER_DIR} {flags}")
     import fairseq_ext  # noqa: F401  (the parser lists the criterions that exist when it is made)
 
     return options.parse_args_and_arch(options.get_training_parser(), words)
