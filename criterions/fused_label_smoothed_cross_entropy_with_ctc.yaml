@@ -32,14 +32,28 @@ model:
   ctc_weight: ${criterion.ctc_weight}
   max_source_positions: ${task.max_source_positions}
   max_target_positions: ${task.max_target_positions}
+  conv_kernel_sizes: '5,5'
   conv_channels: 256
+  encoder_freezing_updates: 0
   encoder_layers: 6
   encoder_embed_dim: 256
   encoder_ffn_embed_dim: 1024
   encoder_attention_heads: 4
+  encoder_normalize_before: true
   decoder_layers: 3
+  decoder_embed_dim: 256
+  decoder_input_dim: 256
+  decoder_output_dim: 256
+  decoder_ffn_embed_dim: 1024
   decoder_attention_heads: 4
+  decoder_normalize_before: true
+  decoder_layerdrop: 0.0
+  activation_fn: relu
   dropout: 0.1
+  attention_dropout: 0.1
+  activation_dropout: 0.1
+  quant_noise_pq: 0.0
+  share_decoder_input_output_embed: false
   # The task fills these in.
   input_feat_per_channel: null
   input_channels: null

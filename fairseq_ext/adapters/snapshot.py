@@ -3,15 +3,28 @@
 from __future__ import annotations
 
 import random
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
 from fairseq import utils
+from fairseq.data.iterators import BackgroundConsumer
 from torch import Tensor, nn
 
 # Running statistics are far smaller. Larger buffers are not worth a copy on every batch.
 _SMALL_BUFFER = 2**16
+
+
+def _loading_in_this_process() -> bool:
+    """With --num-workers 0 a thread makes the batches, and seeds numpy's global stream for each.
+
+    Restoring that stream would change the data, and the model cannot rely on it anyway.
+    """
+    return any(
+        isinstance(thread, BackgroundConsumer) and not getattr(thread._source, "num_workers", 0)
+        for thread in threading.enumerate()
+    )
 
 
 class Snapshot:
@@ -21,7 +34,10 @@ class Snapshot:
     """
 
     def __init__(self, modules: Iterable[nn.Module], thorough: bool) -> None:
-        self._random = utils.get_rng_state(), np.random.get_state(), random.getstate()
+        self._random = [(utils.set_rng_state, utils.get_rng_state())]
+        if not _loading_in_this_process():
+            self._random += [(np.random.set_state, np.random.get_state())]
+            self._random += [(random.setstate, random.getstate())]
         self._tables: list[tuple[dict, dict]] = []
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._storages: list[tuple[Tensor, Tensor]] = []
@@ -43,10 +59,8 @@ class Snapshot:
         return self._copies[-1][1]
 
     def restore(self) -> None:
-        torch_state, numpy_state, python_state = self._random
-        utils.set_rng_state(torch_state)
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
+        for set_state, state in self._random:
+            set_state(state)
         for table, saved in self._tables:
             if isinstance(table, dict):  # a scripted module's is not, and cannot lose entries
                 table.clear()

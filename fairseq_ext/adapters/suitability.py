@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-from functools import wraps
 from typing import Any
-
-from fairseq.tasks.sentence_prediction import SentencePredictionTask
-from omegaconf.errors import OmegaConfBaseException
 
 from .wrappers import uncompiled
 
@@ -53,22 +49,3 @@ def mismatch(model: Any, positions: tuple[int, ...], target: tuple[int, ...]) ->
         "ctc for CTC, sentence_prediction_r3f for a classifier, or weighted_model_loss for a "
         "model that computes its own loss",
     )
-
-
-_setup_task = SentencePredictionTask.setup_task.__func__
-
-
-@wraps(_setup_task)
-def _setup_task_or_explain(cls: type, cfg: Any, **kwargs: Any) -> Any:
-    # The task reads this from the criterion's config, before any criterion is built.
-    try:
-        _ = cfg.regression_target
-    except OmegaConfBaseException:
-        raise ValueError(
-            "--task sentence_prediction trains a classifier, which this criterion cannot; "
-            "use --criterion sentence_prediction_r3f"
-        ) from None
-    return _setup_task(cls, cfg, **kwargs)
-
-
-SentencePredictionTask.setup_task = classmethod(_setup_task_or_explain)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from fairseq.criterions import FairseqCriterion
 from fairseq.dataclass import FairseqDataclass
+from omegaconf import II
 from torch import Tensor
 
 from ..adapters import trainer as trainer_adapter
@@ -28,6 +29,10 @@ class CriterionConfig(FairseqDataclass):
     running_statistics: bool = flag(False, "log windowed statistics, timings and peak memory")
     running_keys: str = flag("loss,gnorm", "the logged values to keep windowed statistics of")
     running_window: int = flag(20, "how many updates the window holds", within(1))
+    # --task sentence_prediction reads these two, and fairseq would fail on their absence before any
+    # criterion could explain. As interpolations they get no flag; `tpu` is a key that is False.
+    regression_target: bool = II("common.tpu")
+    classification_head_name: str = II("criterion._name")
 
 
 class Criterion(FairseqCriterion, trainer_adapter.TrainerListener):

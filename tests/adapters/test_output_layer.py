@@ -2,11 +2,14 @@
 
 import copy
 import random
+import threading
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from fairseq.data import data_utils
+from fairseq.data.iterators import BufferedIterator
 from fairseq.modules import GradMultiply
 from fairseq.modules.checkpoint_activations import checkpoint_wrapper
 from fairseq.modules.quant_noise import quant_noise
@@ -291,6 +294,32 @@ def test_the_probe_runs_once_and_sets_no_gradient(data):
         criterion(model, sample)
     assert [shape[0] for shape in shapes] == [5, 2, 2, 5, 5]
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_the_probe_does_not_rewind_a_loader_thread_that_is_drawing(data):
+    _, model, criterion, sample = build(data, f"{TRANSFORMER} {FUSED}")
+    turns = threading.Barrier(2, timeout=20)
+
+    class Masks:
+        def __len__(self):
+            return 1
+
+        def __iter__(self):
+            with data_utils.numpy_seed(7):
+                turns.wait(), turns.wait()
+                first = np.random.rand()
+                turns.wait(), turns.wait()
+                yield first, np.random.rand()
+
+    def let_it_draw(_, inputs):
+        if len(inputs[0]) == 2 and not calls:
+            calls.append((turns.wait(), turns.wait()))
+
+    calls, batches = [], BufferedIterator(1, Masks())
+    model.decoder.output_projection.register_forward_pre_hook(let_it_draw)
+    batches._create_consumer(), turns.wait()
+    criterion(model, sample), turns.wait()
+    assert next(batches) == tuple(np.random.RandomState(7).rand(2))
 
 
 def test_logits_that_were_never_built_say_so(data):

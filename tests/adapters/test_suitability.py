@@ -35,7 +35,7 @@ def test_a_model_of_the_users_own_with_other_positions(data, criterion):
         ours(model, sample)
 
 
-@pytest.mark.parametrize("criterion", ["fused_cross_entropy", "weighted_model_loss"])
+@pytest.mark.parametrize("criterion", ["fused_cross_entropy", "label_smoothed_cross_entropy_r3f"])
 def test_a_classifier(tables, tmp_path, criterion):
     flags = f"--criterion {criterion} --num-classes 3"
     log = train(tables / "data", tmp_path, flags, model=CLASSIFIER, check=False).log
