@@ -11,6 +11,7 @@ import itertools
 import logging
 import signal
 import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -146,12 +147,14 @@ def time_head(race: Race, name: str, problem: Problem, peers: Mapping[str, Loss]
 
 
 def time_updates(race: Race, model: str) -> None:
+    logging.disable(logging.INFO)
+    for category in (FutureWarning, UserWarning):
+        warnings.simplefilter("ignore", category)
     try:
         importlib.import_module("fairseq.trainer")
     except Exception as error:  # a broken fairseq can raise anything
         print(f"\nWhole updates are left out: fairseq does not import ({error})")
         return
-    logging.getLogger("fairseq").setLevel(logging.WARNING)
     # A low loss scale, because an update that overflows skips the optimiser.
     flags = f"--task dummy_mt {model} --share-all-embeddings --fp16 --fp16-init-scale 1"
     criterions = {

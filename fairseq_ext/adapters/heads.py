@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from fairseq.models import BaseFairseqModel, FairseqEncoderModel
 from torch import Tensor
 
 from ..functional import LogProbs
@@ -48,15 +49,25 @@ class Head:
 
 
 @cache
-def _takes_masked_tokens(module_class: type) -> bool:
+def _forward_parameters(module_class: type) -> Mapping[str, inspect.Parameter]:
     forward = getattr(module_class, "forward", None)
-    return forward is not None and "masked_tokens" in inspect.signature(forward).parameters
+    return {} if forward is None else inspect.signature(forward).parameters
 
 
 def _selects_masked_tokens(model: Any) -> bool:
-    parts = [model] if hasattr(model, "decoder") else [model, getattr(model, "encoder", None)]
-    classes: list[type] = [type(uncompiled(part)) for part in parts]
-    return any(map(_takes_masked_tokens, classes))
+    """Whether it takes `masked_tokens`, itself or, as RoBERTa does, to pass on to its encoder."""
+    classes: list[type] = [type(uncompiled(x)) for x in (model, getattr(model, "encoder", None))]
+    own, encoders = map(_forward_parameters, classes)
+    passes_on = any(parameter.kind == parameter.VAR_KEYWORD for parameter in own.values())
+    encoder_only = not hasattr(model, "decoder")
+    return "masked_tokens" in own or (passes_on and encoder_only and "masked_tokens" in encoders)
+
+
+def _lacks_probabilities(model: Any) -> bool:
+    """`masked_lm` never asks for them, so a model written for it may have only fairseq's stubs."""
+    method = getattr(model.get_normalized_probs, "__func__", None)
+    stubs = (BaseFairseqModel.get_normalized_probs, FairseqEncoderModel.get_normalized_probs)
+    return method in stubs and not hasattr(model, "decoder")
 
 
 def _split_masked_twins(features: Tensor, mask: Tensor, index: Tensor) -> tuple[Tensor, ...]:
@@ -67,12 +78,12 @@ def _split_masked_twins(features: Tensor, mask: Tensor, index: Tensor) -> tuple[
 
 
 class HeadReader:
-    """Reads heads for one task. `masked_lm` treats any task as masked language modelling."""
+    """Reads heads for one task. With `masked_lm`, as that criterion does, whatever the task."""
 
     def __init__(
         self, task: Any, role: str = "model", *, masked_lm: bool = False, needs_logits: bool = False
     ) -> None:
-        self._task = task
+        self._task, self._outputs_logits = task, masked_lm
         self._masked_lm = masked_lm or bool(_MASKED_TASKS.intersection(class_names_of(task)))
         self._run = OutputLayerReader(role, needs_logits)
         self._layout = BatchLayout()
@@ -100,7 +111,8 @@ class HeadReader:
         inputs = [as_they_are(net_input)]
         if twins:
             inputs = twin_inputs(model, net_input, len(sample["target"]), self._layout, noise)
-        passes = [self._run(model, sample, one, outputs_logits=masked_lm) for one in inputs]
+        logits = self._outputs_logits or (masked_lm and _lacks_probabilities(model))
+        passes = [self._run(model, sample, one, outputs_logits=logits) for one in inputs]
 
         views, target = [one.features for one in passes], passes[0].target
         doubled = twins and len(passes) == 1

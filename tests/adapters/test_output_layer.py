@@ -296,6 +296,16 @@ def test_the_probe_runs_once_and_sets_no_gradient(data):
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
+def test_validating_in_inference_mode_first_does_not_spoil_training(data, caplog):
+    _, model, criterion, sample = build(data, f"{TRANSFORMER} {FUSED}")
+    stock = build(data, f"{TRANSFORMER} {STOCK}").criterion
+    expected = stock(model, sample)[0]
+    with torch.inference_mode():
+        torch.testing.assert_close(criterion(model.eval(), sample)[0], expected)
+    assert_same_loss(criterion(model.train(), sample)[0], expected, model)
+    assert "logits path" not in caplog.text
+
+
 def test_the_probe_does_not_rewind_a_loader_thread_that_is_drawing(data):
     _, model, criterion, sample = build(data, f"{TRANSFORMER} {FUSED}")
     turns = threading.Barrier(2, timeout=20)

@@ -66,6 +66,21 @@ def test_rdrop(data, prefix):
     assert_same_loss(loss, expected, model, 1e-3)
 
 
+def test_only_the_twin_of_masked_lm_passes_the_models_own_probabilities_by(data):
+    for name in ("masked_lm", "label_smoothed_cross_entropy"):
+        model, criterion, sample, _ = masked_lm(data, f"--criterion fused_{name}")
+        model.get_normalized_probs = lambda output, log_probs: (output[0] / 2).log_softmax(-1)
+        expected = masked_lm(data, f"--criterion {name}")[1](model, sample)[0]
+        assert_same_loss(criterion(model, sample)[0], expected, model)
+
+
+def test_a_model_that_has_no_probabilities_of_its_own(data, monkeypatch):
+    model, criterion, sample, _ = masked_lm(data, "--criterion fused_cross_entropy")
+    monkeypatch.delattr(type(model), "get_normalized_probs")
+    expected = masked_lm(data, "--criterion masked_lm")[1](model, sample)[0]
+    assert_same_loss(criterion(model, sample)[0], expected, model)
+
+
 @pytest.mark.fast
 def test_distillation(data, tmp_path):
     train(data / "lm", tmp_path, "--criterion masked_lm --max-update 3", model=MASKED_LM)

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks.contenders import Problem
 from benchmarks.counter import Counter
 from fairseq_ext.functional import (
     contrastive_loss,
@@ -174,6 +175,18 @@ def test_a_gpu_whose_torch_cannot_give_a_product_in_fp32(monkeypatch, name):
     assert count_products("plain", torch.half, tile_rows=4) == 3.5
 
 
+def test_a_gpu_whose_torch_gives_a_product_in_fp32_but_cannot_add_to_one(monkeypatch):
+    monkeypatch.setattr(products, "_has_out_dtype", lambda device, dtype, add: not add)
+    with Counter():
+        hidden, weight, target = Problem(8192, 2304, 256000, 0, torch.half, "meta").inputs()
+        with Operations() as operations:
+            linear_cross_entropy(hidden, weight, target).loss.backward()
+    assert operations.multiply_adds == 3 * 8192 * weight.numel()
+    assert {left.dtype for left, _, _ in operations.products} == {torch.half}
+    in_fp32 = sum(x.numel() for _, _, x in operations.products if x.dtype == torch.float32)
+    assert in_fp32 >= 4 * weight.numel(), "each of the four tiles' share of the weight's gradient"
+
+
 @pytest.mark.parametrize("tile_rows", [None, 700])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 def test_every_operand_is_aligned_at_an_odd_vocabulary(tile_rows, dtype):
@@ -191,7 +204,8 @@ def test_every_operand_is_aligned_at_an_odd_vocabulary(tile_rows, dtype):
         tensor(50265),
     )
     how = {"bias": bias, "kl_weight": 1, "tile_rows": tile_rows}
-    products._has_out_dtype(a.device, dtype)  # its one trial product is not the head's
+    for add in (False, True):  # these trial products are made once, and are not the head's
+        products._has_out_dtype(a.device, dtype, add)
     with Counter(), Operations() as operations:
         target = torch.randint(50265, (1001,)).to("meta")
         torch.autograd.grad(linear_two_view_loss(a, b, weight, target, **how).loss, leaves)

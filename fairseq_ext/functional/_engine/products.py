@@ -35,28 +35,39 @@ def _aligned(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
 
 
 @cache
-def _has_out_dtype(device: torch.device, dtype: torch.dtype) -> bool:
-    """It depends on torch's version (2.8), on its build (CUDA) and, for bf16, on the GPU."""
+def _has_out_dtype(device: torch.device, dtype: torch.dtype, add: bool) -> bool:
+    """Whether torch gives a half-precision product in fp32, or with `add`, adds it to an fp32 sum.
+
+    Both need CUDA. The first came with torch 2.8 and the second later, and bf16 needs Ampere.
+    """
     operand = torch.empty(8, 8, dtype=dtype, device=device)
-    total = torch.empty(8, 8, dtype=torch.float32, device=device)
     try:
-        torch.addmm(total, operand, operand, out_dtype=torch.float32, out=total)
+        _multiply_in_fp32(operand.float(), operand, operand, add=add)
     except (TypeError, RuntimeError):
         return False
     return True
 
 
+def _multiply_in_fp32(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
+    if add:
+        torch.addmm(out, a, b, out_dtype=out.dtype, out=out)
+    else:
+        torch.mm(a, b, out_dtype=out.dtype, out=out)
+
+
 def fp16_products_reach_fp32(device: torch.device) -> bool:
     """Whether a product of fp16 operands can be had without rounding it to fp16."""
-    return device.type == "cpu" or _has_out_dtype(device, torch.float16)
+    return device.type == "cpu" or _has_out_dtype(device, torch.float16, False)
 
 
 def _multiply(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
     """`out = a @ b`, or `out += a @ b`. `out` may be fp32 where the operands are not."""
     if out.dtype == a.dtype:
         torch.addmm(out, a, b, beta=int(add), out=out)
-    elif _has_out_dtype(a.device, a.dtype):
-        torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(add), out=out)
+    elif _has_out_dtype(a.device, a.dtype, add):
+        _multiply_in_fp32(out, a, b, add=add)
+    elif _has_out_dtype(a.device, a.dtype, False):
+        out += torch.mm(a, b, out_dtype=out.dtype)
     elif a.dtype == torch.float16 and fp16_products_reach_fp32(a.device):
         _multiply(out, a.to(out.dtype), b.to(out.dtype), add=add)
     elif add:
@@ -69,7 +80,7 @@ def _class_spans(weight: Tensor, result_dtype: torch.dtype) -> list[slice]:
     """The last few classes of an odd vocabulary go alone, so that the large product is aligned."""
     (classes, dim), vector = weight.shape, _elements_per_vector(weight.dtype)
     body = step = classes - classes % vector
-    if result_dtype != weight.dtype and not _has_out_dtype(weight.device, weight.dtype):
+    if result_dtype != weight.dtype and not _has_out_dtype(weight.device, weight.dtype, True):
         step = _PARTIAL_PRODUCT_ELEMENTS // max(1, dim) // vector * vector
     parts = [*spans(body, max(vector, step)), slice(body, classes)]
     return [part for part in parts if part.stop > part.start]
