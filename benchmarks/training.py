@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import random
 from functools import cache
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from statistics import fmean
 from timeit import timeit
@@ -63,8 +64,8 @@ def fp16_curves(multi30k: Path) -> str:
     data = pipeline.preprocess(read_corpus(multi30k, "de", "en"), WORK / "odd", vocabulary)
     common = (
         f"{pipeline.transformer(1, 64, 128)} {SMALL_RUN.removesuffix(' --cpu')} --dropout 0 --fp16 "
-        "--fp16-init-scale 4096 --max-tokens 256 --required-batch-size-multiple 1 "
-        "--warmup-updates 20 --max-update 100 --log-interval 1 --disable-validation --no-save"
+        "--fp16-init-scale 4096 --max-tokens 128 --required-batch-size-multiple 1 "
+        "--warmup-updates 20 --max-update 60 --log-interval 1 --disable-validation --no-save"
     )
     r3f, kernels = "--eps 0.05 --r3f-lambda 0.1", "--loss-backend triton"
     runs: dict[str, tuple[object, ...]] = {
@@ -74,18 +75,24 @@ def fp16_curves(multi30k: Path) -> str:
         "fused R3F": ("label_smoothed_cross_entropy_r3f", r3f, kernels),
     }
     interpreter = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
+
+    def train(name: str) -> str:
+        folder = WORK / f"fp16-{name.replace(' ', '-')}"
+        return pipeline.train(data, folder, common, "--criterion", *runs[name])
+
+    # Nothing is timed, and the interpreter uses one core. The slowest run starts first.
+    with patch.dict(os.environ, interpreter, OMP_NUM_THREADS="1"), ThreadPool(2) as pool:
+        logs = pool.map(train, list(runs)[::-1], chunksize=1)[::-1]
     rows, curves = [], []
-    for name, criterion in runs.items():
-        with patch.dict(os.environ, interpreter):
-            log = pipeline.train(data, WORK / "fp16", common, "--criterion", *criterion)
+    for name, log in zip(runs, logs, strict=True):
         curve = [record["loss"] for record in read_records(log, "train_inner")]
         curves.append(curve)
         pairs = zip(*curves[-2:], strict=True) if name.startswith("fused") else ()
         gaps = [abs(ours - theirs) for ours, theirs in pairs]
-        means = (f"{fmean(curve[end - 10 : end]):.3f}" for end in (10, 50, 100))
+        means = (f"{fmean(curve[end - 10 : end]):.3f}" for end in (10, 30, 60))
         skipped = log.count("gradient overflow detected")
         rows.append([name, *means, skipped, f"{max(gaps):.3f}" if gaps else ""])
-    header = ["Updates 1–10", "41–50", "91–100", "Overflows", "Largest gap in one update"]
+    header = ["Updates 1–10", "21–30", "51–60", "Overflows", "Largest gap in one update"]
     return table(["Loss in bits", *header], rows)
 
 

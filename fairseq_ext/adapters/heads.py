@@ -70,6 +70,15 @@ def _lacks_probabilities(model: Any) -> bool:
     return method in stubs and not hasattr(model, "decoder")
 
 
+def _split_twins(features: Tensor, sentences: int) -> tuple[Tensor, ...]:
+    if features.dim() > 2 and len(features) != 2 * sentences:
+        raise ValueError(
+            f"two views of a batch need a batch-first output with {2 * sentences} rows, "
+            f"got shape {tuple(features.shape)}"
+        )
+    return split_twins([features.reshape(2 * sentences, -1, features.shape[-1])])
+
+
 def _split_masked_twins(features: Tensor, mask: Tensor, index: Tensor) -> tuple[Tensor, ...]:
     """A doubled pass gives a sentence's masked positions, then its twin's, then the next one's."""
     counts, sentence = mask.sum(1), index // mask.shape[1]
@@ -78,7 +87,7 @@ def _split_masked_twins(features: Tensor, mask: Tensor, index: Tensor) -> tuple[
 
 
 class HeadReader:
-    """Reads heads for one task. With `masked_lm`, as that criterion does, whatever the task."""
+    """Reads heads for one task. With `masked_lm` it scores what that criterion would."""
 
     def __init__(
         self, task: Any, role: str = "model", *, masked_lm: bool = False, needs_logits: bool = False
@@ -123,9 +132,7 @@ class HeadReader:
         elif rows != target.numel():
             raise mismatch(model, tuple(views[0].shape[:-1]), tuple(target.shape))
         else:
-            if doubled:
-                shape = (2 * len(sample["target"]), -1, views[0].shape[-1])
-                views = list(split_twins([views[0].reshape(shape)]))
+            views = list(_split_twins(views[0], len(sample["target"]))) if doubled else views
             views = [view.reshape(*target.shape, view.shape[-1]) for view in views]
             if ignore_prefix_size:
                 *views, target = (x[:, ignore_prefix_size:] for x in (*views, target))

@@ -31,8 +31,8 @@ class CriterionConfig(FairseqDataclass):
     running_window: int = flag(20, "how many updates the window holds", within(1))
     # --task sentence_prediction reads these two, and fairseq would fail on their absence before any
     # criterion could explain. As interpolations they get no flag; `tpu` is a key that is False.
-    regression_target: bool = II("common.tpu")
-    classification_head_name: str = II("criterion._name")
+    regression_target: Any = II("common.tpu")
+    classification_head_name: Any = II("criterion._name")
 
 
 class Criterion(FairseqCriterion, trainer_adapter.TrainerListener):

@@ -118,7 +118,7 @@ class CrossEntropy(Objective):
             return
         offset = scale * (-self.weight * targets.off)
         offset = offset if targets.live is None else offset * targets.live[rows, None]
-        if out.device.type == "cpu":
+        if out.device.type == "cpu" and out.dtype == gradient.dtype:
             # On the CPU `addcmul` is not vectorised when two operands are broadcast.
             torch.add(gradient.mul_(scale), offset, out=out)
         else:

@@ -35,6 +35,14 @@ def test_a_model_of_the_users_own_with_other_positions(data, criterion):
         ours(model, sample)
 
 
+def test_two_views_of_a_time_major_output_are_refused(data):
+    _, model, criterion, sample = build(data, f"{TRANSFORMER} --criterion {TOKEN_LEVEL[-1]}")
+    model.register_forward_hook(lambda _, __, output: (output[0].transpose(0, 1), output[1]))
+    model.get_targets = lambda sample, _: sample["target"].T
+    with pytest.raises(ValueError, match="need a batch-first output with 10 rows"):
+        criterion(model, sample)
+
+
 @pytest.mark.parametrize("criterion", ["fused_cross_entropy", "label_smoothed_cross_entropy_r3f"])
 def test_a_classifier(tables, tmp_path, criterion):
     flags = f"--criterion {criterion} --num-classes 3"

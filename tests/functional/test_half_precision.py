@@ -246,3 +246,11 @@ def test_the_contrastive_loss_over_several_tiles():
         return contrastive_loss(a, b, logit_scale=8).loss
 
     assert_within_budget(ours, plain, [a, b], torch.half, scale=4096)
+
+
+@on_backends
+@pytest.mark.parametrize("name", ["z-loss", "r3f 1", "distillation"])
+def test_nothing_to_score(name, backend):
+    *inputs, target = model("untrained")
+    ours, _ = losses(name, target * 0 - 100, backend=backend)
+    assert not any(x.any() for x in value_and_gradients(ours, inputs, torch.half))

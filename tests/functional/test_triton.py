@@ -109,6 +109,16 @@ def test_auto_checks_the_kernels_once_and_leaves_no_trace(first_use, dtype):
         assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(("rows", "vocab"), [(1, 1), (1, 2), (6, 2), (6, 5000)])
+def test_the_check_raises_no_false_alarm(first_use, rows, vocab):
+    a, b = torch.randn(2, rows, vocab, device=DEVICE).half()
+    target = torch.randint(vocab, (rows,), device=DEVICE)
+    target[:3:2] = -100
+    linear_two_view_loss(a, b, None, target, kl_weight=1e4, kl_on_ignored=True, z_loss=0.1)
+    assert first_use_check._passed
+
+
 def test_auto_leaves_the_cpu_and_fp64_to_torch(first_use, monkeypatch):
     every_loss(torch.float64)[0]()
     monkeypatch.setattr(backends, "_KERNEL_DEVICE", "cuda")
@@ -132,20 +142,27 @@ def wrong_statistic(launch, name, programs, tile, *arguments):
         arguments[-1].mul_(1.02)
 
 
+def wrong_argmax(launch, name, programs, tile, *arguments):
+    launch(name, programs, tile, *arguments)
+    if name == "measure_softmax":
+        arguments[-4].add_(1)
+
+
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
         (fail_to_compile, "Failed to find C compiler"),
         (wrong_gradient, "another gradient"),
+        (wrong_argmax, "another argmax"),
         (wrong_statistic, "another shifted_sum"),
     ],
 )
 def test_auto_falls_back_with_one_warning(first_use, monkeypatch, fault, reason):
     monkeypatch.setattr(launchers, "_launch", partial(fault, launchers._launch))
     with pytest.warns(RuntimeWarning, match=reason) as caught:
-        results = [step() for step in every_loss(torch.float16) * 2]
+        results = [step() for step in every_loss(torch.float16, vocab=3001) * 2]
     assert len(caught) == 1
-    expected = [step() for step in every_loss(torch.float16, backend="torch") * 2]
+    expected = [step() for step in every_loss(torch.float16, vocab=3001, backend="torch") * 2]
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from .._parallel import VocabShard, check_shards, local, shard_of
+from .autograd import not_compiled, tiled_loss
 from .backends import BACKENDS
 from .checks import check_choice, check_head, check_range, check_target
 from .head import Head
 from .objective import Objective
 from .targets import Targets, find_positions
-from .tiles import not_compiled, tiled_loss
 
 SMOOTH_OVER = ("all", "others")
 REDUCTIONS = ("mean", "sum", "none")

@@ -58,12 +58,16 @@ def _mismatch(objective: Objective, like: Tensor, width: int) -> str | None:
         results.append({**stats, "gradient": tile[..., :width]})
     expected, found = results
     for name, wanted in expected.items():
-        info = torch.finfo(like.dtype if name == "gradient" else torch.float32)
-        rounding = max(1e-3, 2 * info.eps)
-        got, wanted = found[name][: len(wanted)].float(), wanted.float()
-        finite = wanted.nan_to_num(0, 0, 0).abs()
-        # Each row at its own scale: a teacher's still holds logits.
-        scale = finite.amax(-1, keepdim=True) if finite.numel() else finite
-        if not ((got == wanted) | ((got - wanted).abs() <= rounding * scale + info.tiny)).all():
+        if not _agree(found[name], wanted, floor=1e-7 if name == "gradient" else 1e-4):
             return f"they give another {name} for {type(objective).__name__} in {like.dtype}"
     return None
+
+
+def _agree(found: Tensor, wanted: Tensor, floor: float) -> bool:
+    if not (wanted.is_floating_point() and wanted.numel()):
+        return torch.equal(found, wanted)
+    rounding = max(1e-3, 2 * torch.finfo(wanted.dtype).eps)
+    found, wanted = found.float(), wanted.float()
+    # Each row at its own scale: a teacher's still holds logits.
+    scale = wanted.nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True)
+    return bool(((found == wanted) | ((found - wanted).abs() <= rounding * scale + floor)).all())

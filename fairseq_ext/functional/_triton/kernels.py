@@ -48,8 +48,7 @@ def measure_softmax(
     vectors: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
-    classes: tl.tensor,
-    first_class: tl.tensor,
+    target_columns: tl.tensor,
     max_logits: tl.tensor,
     argmaxes: tl.tensor,
     sum_exps: tl.tensor,
@@ -84,8 +83,7 @@ def measure_softmax(
     run = tl.min(tl.where(lane_max == max_logit, lane_run, length), 0)
     candidates = _load(row, tl.multiple_of(run, VECTOR) + within, length)
     argmax = run + tl.min(tl.where(candidates == max_logit, within, VECTOR), 0)
-    target = tl.load(classes + index % height) - first_class
-    target_logit = tl.load(row + target, mask=(target >= 0) & (target < width), other=0.0)
+    target_logit = tl.load(row + tl.load(target_columns + index % height))
     tl.store(max_logits + index, max_logit)
     tl.store(argmaxes + index, argmax.to(tl.int64))
     tl.store(sum_exps + index, tl.sum(lane_sum_exp * tl.exp(lane_max - max_logit), 0))

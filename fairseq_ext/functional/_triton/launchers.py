@@ -40,7 +40,7 @@ def measure_softmax(tile: Tensor, targets: Targets, rows: slice, scored: int) ->
     views, height, _ = tile.shape
     max_logit, sum_exp, target_logit, shifted_sum = _per_row(tile, 4, views)
     argmax = torch.empty_like(max_logit, dtype=torch.long)
-    inputs = (height, targets.width, targets.classes[rows], targets.start)
+    inputs = (height, targets.width, targets.columns[rows])
     outputs = (max_logit, argmax, sum_exp, target_logit, shifted_sum)
     _launch("measure_softmax", views * height, tile, *inputs, *outputs)
     return {
@@ -65,7 +65,7 @@ def measure_distillation(tile: Tensor, targets: Targets, rows: slice, temperatur
     sums, kl = _per_row(tile, 2), _per_row(tile)
     arguments = (height, stats["max_logit"], sums, kl, 1 / temperature)
     _launch("measure_distillation", height, tile, *arguments)
-    return {**stats, "soft_sum_exp": sums, "kl": kl}
+    return {**stats, "sum_exp": stats["sum_exp"][:1], "soft_sum_exp": sums, "kl": kl}
 
 
 def _gradient(

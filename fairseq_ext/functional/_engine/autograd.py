@@ -1,0 +1,139 @@
+"""The tile loop as one node of autograd's graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .._parallel import VocabShard, all_reduce, gather_statistics
+from .head import Head
+from .objective import Objective, Stats
+from .tiles import Plan, Tiles
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def not_compiled(function: _Function) -> _Function:
+    """Make `torch.compile` break its graph here, and leave `function` and its callees alone."""
+    # Unlike torch.compiler.disable, this does not import the compiler until the first call.
+    return getattr(torch, "_disable_dynamo", lambda same: same)(function)
+
+
+def _without_autocast(device: torch.device) -> Any:
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
+
+
+class _NoSecondDerivative(torch.autograd.Function):
+    """Ties a gradient to its sources. `once_differentiable` would let it pass as a constant."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *_sources: Tensor | None) -> Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> None:
+        raise RuntimeError(
+            "fairseq-ext's losses have no second derivative; for a gradient penalty or a "
+            "Hessian-vector product, compute that term with torch's own loss functions"
+        )
+
+
+class _TiledLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: Plan, report: Stats, *tensors: Tensor | None) -> Tensor:
+        wanted = ctx.needs_input_grad[2:]
+        training = plan.differentiable and any(wanted)
+        ctx.plan, ctx.gradients, ctx.tiles = plan, None, None
+        ctx.save_for_backward(*tensors)
+        with _without_autocast(plan.index.device):
+            tiles = Tiles(plan, Head.from_tensors(tensors))
+            ctx.scale = tiles.forward_scale() if training else None
+            if ctx.scale is not None:
+                stats, ctx.gradients = tiles.differentiate(wanted, None, ctx.scale)
+            else:
+                stats, ctx.tiles = tiles.measure(), tiles if training else None
+            if plan.shard is not None:
+                shards = gather_statistics(plan.objective.for_merge(stats), plan.shard)
+                merged = plan.objective.merge(shards)
+                stats = {name: value.to(stats[name].dtype) for name, value in merged.items()}
+            ctx.stats = stats
+            report.update(plan.objective.evaluate(stats))
+        losses = report.pop("loss")
+        return losses.sum() if plan.summed else losses
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        tensors = ctx.saved_tensors
+        with torch.no_grad(), _without_autocast(upstream.device):
+            gradients = _gradients(ctx, Head.from_tensors(tensors), upstream)
+        if torch.is_grad_enabled():
+            gradients = [
+                None
+                if gradient is None
+                else _NoSecondDerivative.apply(gradient, upstream, *tensors)
+                for gradient in gradients
+            ]
+        return (None, None, *gradients)
+
+
+@not_compiled
+def _gradients(ctx: Any, head: Head, upstream: Tensor) -> list[Tensor | None]:
+    plan: Plan = ctx.plan
+    wanted = ctx.needs_input_grad[2:]
+    # What the forward pass left is used up here. A second backward pass makes it again.
+    tiles, gradients, ctx.tiles, ctx.gradients = ctx.tiles, ctx.gradients, None, None
+    if ctx.scale is not None:
+        gradients = gradients or Tiles(plan, head).differentiate(wanted, None, ctx.scale)[1]
+        factor = upstream / ctx.scale
+        return [_scaled(*pair, factor) for pair in zip(gradients, head.tensors, strict=True)]
+    _, gradients = (tiles or Tiles(plan, head)).differentiate(wanted, ctx.stats, upstream)
+    if plan.shard is not None and head.weight is not None:
+        for view, part in enumerate(gradients[: len(head.views)]):
+            gradients[view] = None if part is None else all_reduce(part, [plan.shard.group])
+    return gradients
+
+
+def _scaled(gradient: Tensor | None, source: Tensor | None, factor: Tensor) -> Tensor | None:
+    """In one pass, and rounded once. What does not fit fp16 becomes inf, as the trainer expects."""
+    if gradient is None or source is None:
+        return None
+    out = gradient if gradient.dtype == source.dtype else source.new_empty(source.shape)
+    return torch.mul(gradient, factor, out=out)
+
+
+def tiled_loss(
+    objective: Objective,
+    head: Head,
+    index: Tensor,
+    *,
+    summed: bool,
+    backend: str = "auto",
+    tile_rows: int | None = None,
+    shard: VocabShard | None = None,
+    frozen: Head | None = None,
+) -> tuple[Tensor, Stats]:
+    """Apply `objective` to the positions of `head` that `index` lists; the rest cost nothing.
+
+    `frozen` adds views that get no gradient, such as a teacher's.
+
+    Returns:
+        The loss, summed or one value per index, and the objective's other per-row values.
+    """
+    plan = Plan(
+        objective=objective,
+        index=index,
+        summed=summed,
+        dtype=head.logit_dtype(),
+        differentiable=torch.is_grad_enabled(),
+        backend=backend,
+        tile_rows=tile_rows,
+        shard=shard,
+        frozen=None if frozen is None else frozen.flattened(),
+    )
+    report: Stats = {}
+    loss = _TiledLoss.apply(plan, report, *head.flattened().tensors)
+    return loss, report
