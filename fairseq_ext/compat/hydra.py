@@ -27,6 +27,14 @@ def show_real_error(module: ModuleType) -> bool:
     return True
 
 
+def _is_legacy(model_cfg: Any) -> bool:
+    """A model that is not imported yet may have a dataclass, which would refuse a new key."""
+    from fairseq.models import ARCH_MODEL_NAME_REGISTRY, MODEL_DATACLASS_REGISTRY
+
+    name = ARCH_MODEL_NAME_REGISTRY.get(model_cfg.get("_name"))
+    return name is not None and name not in MODEL_DATACLASS_REGISTRY
+
+
 def default_base_layers(module: ModuleType) -> bool:
     """For a model with no dataclass, such as `transformer`, omegaconf 2.0 reads the absent
     `base_layers` as None, and the trainer fails on that when it first saves or resumes.
@@ -36,7 +44,7 @@ def default_base_layers(module: ModuleType) -> bool:
     @wraps(add_defaults)
     def add_all_defaults(cfg: Any) -> None:
         add_defaults(cfg)
-        if getattr(cfg.get("model"), "base_layers", 0) is None:
+        if getattr(cfg.get("model"), "base_layers", 0) is None and _is_legacy(cfg.model):
             cfg.model.base_layers = 0
 
     vars(module)["add_defaults"] = add_all_defaults

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fairseq_ext import compat
-from tests.support.commands import TRAINING, TRANSFORMER, USER_DIR, execute, run, train
+from tests.support.commands import ROOT, TRAINING, TRANSFORMER, USER_DIR, execute, run, train
 from tests.support.models import LANGUAGE_MODEL
 
 STOCK = "--criterion label_smoothed_cross_entropy --max-update 3"
@@ -114,6 +114,18 @@ def test_hydra_trains_resumes_and_generates(data, tmp_path):
     assert run("hydra-train", f"{options}4").column("num_updates") == [3, 4]
     generated = run("generate", f"{data} --path {tmp_path}/checkpoint_last.pt --max-len-b 3")
     assert generated.log.count("\nH-") == 4
+
+
+def test_hydra_trains_and_resumes_a_users_model_that_has_a_dataclass(data, tmp_path):
+    options, plugin = (
+        hydra_options(data, tmp_path),
+        f"common.user_dir={ROOT}/tests/support/scripted",
+    )
+    config = tmp_path / "tiny.yaml"
+    text = config.read_text().replace(MODEL, "{_name: scripted_with_dataclass}")
+    config.write_text(text.replace("label_smoothed_cross_entropy", "model"))
+    run("hydra-train", f"{options}2 {plugin}")
+    assert run("hydra-train", f"{options}3 {plugin}").column("num_updates") == [3]
 
 
 def test_a_process_without_fairseq_has_nothing_patched():

@@ -1,7 +1,10 @@
 """A --user-dir with a model whose losses follow a script, and a criterion with every statistic."""
 
+from dataclasses import dataclass
+
 import torch
 from fairseq.criterions import register_criterion
+from fairseq.dataclass import FairseqDataclass
 from fairseq.models import BaseFairseqModel, register_model, register_model_architecture
 from fairseq.tasks import register_task
 from fairseq.tasks.translation import TranslationConfig, TranslationTask
@@ -39,6 +42,17 @@ class Scripted(BaseFairseqModel):
 
 
 register_model_architecture("scripted", "scripted")(lambda args: None)
+
+
+@dataclass
+class ScriptedConfig(FairseqDataclass):
+    script: str = "steady"
+
+
+@register_model("scripted_with_dataclass", dataclass=ScriptedConfig)
+class ScriptedWithDataclass(Scripted):
+    add_args = vars(BaseFairseqModel)["add_args"]
+
 
 STATISTICS = (
     metrics.Mean("loss"),
