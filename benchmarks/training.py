@@ -67,7 +67,7 @@ def fp16_curves(multi30k: Path) -> str:
         "--fp16-init-scale 4096 --max-tokens 128 --required-batch-size-multiple 1 "
         "--warmup-updates 20 --max-update 60 --log-interval 1 --disable-validation --no-save"
     )
-    r3f, kernels = "--eps 0.05 --r3f-lambda 0.1", "--loss-backend triton"
+    r3f, kernels = "--eps 0.5 --r3f-lambda 5", "--loss-backend triton"
     runs: dict[str, tuple[object, ...]] = {
         "stock": (STOCK,),
         "fused": (FUSED, kernels),
