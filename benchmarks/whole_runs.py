@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import resource
 import shutil
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
@@ -27,8 +27,8 @@ def _compare(data: Path | None, options: str, stock: str, fused: str) -> str:
     speeds: dict[str, list[float]] = {stock: [], fused: []}
     peaks = dict.fromkeys(speeds, 0.0)
     for name in [stock, fused] * 2:
-        with multiprocessing.get_context("fork").Pool(1) as pool:
-            wps, peak = pool.apply(_train, [data, f"{options} --criterion {name}"])
+        with ProcessPoolExecutor(1) as pool:
+            wps, peak = pool.submit(_train, data, f"{options} --criterion {name}").result()
         speeds[name] += wps
         peaks[name] = max(peaks[name], peak)
     rows = [
@@ -61,7 +61,8 @@ def masked_lm(multi30k: Path) -> str:
     # fairseq adds four special symbols, and the task adds <mask>.
     words += [f"unused{number}" for number in range(250002 - 5 - len(words))]
     (folder / "words.txt").write_text("".join(f"{word} 1\n" for word in words), encoding="utf-8")
-    files = ("--trainpref", multi30k / "train.en", "--srcdict", folder / "words.txt")
+    texts = ("--trainpref", multi30k / "train.en", "--validpref", multi30k / "valid.en")
+    files = (*texts, "--srcdict", folder / "words.txt")
     run("fairseq-preprocess", "--only-source", *files, "--destdir", folder, log=folder / "log")
     options = (
         "--task masked_lm --tokens-per-sample 128 --batch-size 48 --arch roberta "

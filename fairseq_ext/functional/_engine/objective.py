@@ -111,7 +111,7 @@ class Objective(ABC):
             step = max(2, _CPU_BLOCK_ELEMENTS // (views * columns))
         else:
             step = max(1, _GPU_BLOCK_ELEMENTS // (views * columns), -(-height // _MOST_GPU_BLOCKS))
-        parts = [
+        parts = (
             self.process(
                 tile[:, span],
                 slice(rows.start + span.start, rows.start + span.stop),
@@ -119,5 +119,15 @@ class Objective(ABC):
                 None if upstream is None else upstream[span],
             )
             for span in spans(height, step)
-        ]
-        return saved_stats or join_rows(parts)
+        )
+        if tile.device.type != "cpu":
+            blocks = list(parts)
+            return saved_stats or join_rows(blocks)
+        # Small results that outlived their block would break up the heap for its temporaries.
+        stats: Stats = {}
+        for span, part in zip(spans(height, step), parts, strict=True):
+            for name, value in part.items():
+                if name not in stats:
+                    stats[name] = value.new_empty((*value.shape[:-1], height))
+                stats[name][..., span] = value
+        return stats
