@@ -33,7 +33,7 @@ test-fast: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks --publish $(if $(DATA),--data "$(DATA)") $(ONLY)
 
-# Installs nothing: any Python with torch and Triton will do.
+# Installs nothing: any Python with torch, numpy and Triton will do.
 gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 

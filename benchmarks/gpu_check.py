@@ -1,6 +1,6 @@
 """Are the fused heads right and fast on this GPU? Prints Markdown tables to paste into a report.
 
-It needs torch and Triton. fairseq and the other fused heads are measured if they are installed.
+It needs torch, numpy and Triton. fairseq and the other fused heads are measured if installed.
 """
 
 from __future__ import annotations

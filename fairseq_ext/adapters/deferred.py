@@ -44,7 +44,7 @@ class Deferral:
         """`call` is handed back with the head, to tell apart several runs of an output layer."""
         self.check_grad_mode()
         for tensor in head.tensors:
-            if tensor is None:
+            if tensor is None or any(tensor is watched for watched, *_ in self._watched):
                 continue
             if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
                 raise NotFusable(
@@ -142,9 +142,7 @@ def _is_bias(value: Any, deferred: _Deferred) -> bool:
         and type(value) in (Tensor, nn.Parameter)
         and value.shape == (head.width,)
         and value.is_floating_point()
-        and Head((value,), head.weight).logit_dtype()
-        == head.logit_dtype()
-        == deferred.product_dtype
+        and Head((value,), head.weight).logit_dtype() == deferred.product_dtype
     )
 
 
