@@ -65,9 +65,10 @@ def fp16_curves(multi30k: Path) -> str:
     common = (
         f"{pipeline.transformer(1, 64, 128)} {SMALL_RUN.removesuffix(' --cpu')} --dropout 0 --fp16 "
         "--fp16-init-scale 4096 --max-tokens 128 --required-batch-size-multiple 1 "
-        "--warmup-updates 20 --max-update 60 --log-interval 1 --disable-validation --no-save"
+        "--warmup-updates 20 --max-update 30 --log-interval 1 --disable-validation --no-save"
     )
-    r3f, kernels = "--eps 0.5 --r3f-lambda 5", "--loss-backend triton"
+    # Two passes overflow sooner than one doubled pass, and a skipped batch would shift the curve.
+    r3f, kernels = "--eps 0.5 --r3f-lambda 5 --fp16-init-scale 16", "--loss-backend triton"
     runs: dict[str, tuple[object, ...]] = {
         "stock": (STOCK,),
         "fused": (FUSED, kernels),
@@ -89,10 +90,10 @@ def fp16_curves(multi30k: Path) -> str:
         curves.append(curve)
         pairs = zip(*curves[-2:], strict=True) if name.startswith("fused") else ()
         gaps = [abs(ours - theirs) for ours, theirs in pairs]
-        means = (f"{fmean(curve[end - 10 : end]):.3f}" for end in (10, 30, 60))
+        means = (f"{fmean(curve[end - 10 : end]):.3f}" for end in (10, 20, 30))
         skipped = log.count("gradient overflow detected")
         rows.append([name, *means, skipped, f"{max(gaps):.3f}" if gaps else ""])
-    header = ["Updates 1–10", "21–30", "51–60", "Overflows", "Largest gap in one update"]
+    header = ["Updates 1–10", "11–20", "21–30", "Overflows", "Largest gap in one update"]
     return table(["Loss in bits", *header], rows)
 
 
