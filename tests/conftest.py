@@ -19,8 +19,13 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--fast", action="store_true", help="skip tests that start a command, unless marked fast"
+        "--fast", action="store_true", help="skip slow tests, and most that start a command"
     )
+
+
+def pytest_runtest_setup(item):
+    if item.config.getoption("fast") and item.get_closest_marker("slow"):
+        pytest.skip("marked slow")
 
 
 @pytest.fixture(autouse=True)

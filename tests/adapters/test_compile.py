@@ -6,6 +6,7 @@ import torch
 from tests.support.commands import ROOT, TRANSFORMER, assert_same_weights, train
 from tests.support.models import assert_same_loss, build
 
+pytestmark = pytest.mark.slow
 FUSED = "--criterion fused_label_smoothed_cross_entropy"
 R3F = "--criterion label_smoothed_cross_entropy_r3f --eps 0.1"
 

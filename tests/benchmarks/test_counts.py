@@ -49,6 +49,7 @@ def test_the_stock_contender_is_fairseqs_function():
     assert (ours.bytes, ours.peak_bytes) == pytest.approx((real.bytes, real.peak_bytes), rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("head", "problem", "backend", "products", "most_bytes", "speed", "memory"),
     [

@@ -14,6 +14,7 @@ from tests.support.commands import DECODER, execute, run, train
 from tests.support.pool import on_ranks
 from tests.support.tables import CLASSIFIER, LABELS, labelled_rows, train_classifier, write_csv
 
+pytestmark = pytest.mark.slow
 ROWS = labelled_rows(37, 37)
 
 

@@ -77,7 +77,9 @@ def losses(name, target, **how):
     return ours, plain
 
 
-@on_backends
+@pytest.mark.parametrize(
+    "backend", ["torch", *[pytest.param("triton", marks=pytest.mark.slow)] * HAS_TRITON]
+)
 @one_or_several_tiles
 @pytest.mark.parametrize("kind", ["confident", "untrained"])
 @pytest.mark.parametrize(
