@@ -30,6 +30,7 @@ BENCHMARKS: dict[str, tuple[Callable[..., str], str | None]] = {
     "r3f": (heads.r3f, None),
     "rdrop": (heads.rdrop, None),
     "distillation": (heads.distillation, None),
+    "all-terms": (heads.all_terms, None),
     "start-up": (startup.hook, None),
     "profile": (heads.profile, None),
     "scaling": (heads.scaling, None),

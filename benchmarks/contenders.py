@@ -55,10 +55,10 @@ class Problem:
         leaves = [hidden, *(hidden + self._normal(self.tokens, 0.3) for _ in range(views - 1))]
         return [*(leaf.requires_grad_() for leaf in (*leaves, weight)), target.to(self.device)]
 
-    def teacher_inputs(self) -> list[Tensor]:
-        """The student's view, the teacher's view and weight, the student's weight, the target."""
-        student, teacher, weight, target = self.inputs(views=2)
-        return [student, teacher.detach(), weight.detach().clone(), weight, target]
+    def teacher_inputs(self, views: int = 1) -> list[Tensor]:
+        """The student's views, the teacher's view and weight, the student's weight, the target."""
+        *student, teacher, weight, target = self.inputs(views + 1)
+        return [*student, teacher.detach(), weight.detach().clone(), weight, target]
 
     def _normal(self, rows: int, deviation: float) -> Tensor:
         return torch.randn(rows, self.dim, dtype=self.dtype, device=self.device).mul_(deviation)
@@ -114,6 +114,23 @@ def fused_distillation(
     ).loss
 
 
+def fused_all_terms(
+    a: Tensor,
+    b: Tensor,
+    teacher: Tensor,
+    teacher_weight: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    **options: Any,
+) -> Tensor:
+    """Two scored views with a teacher."""
+    terms = functional.Terms(
+        scored_views=2, kl_weight=1.0, teacher_weight=_ALPHA, temperature=_TEMPERATURE
+    )
+    settings = _options(terms=terms, teachers=[(teacher, teacher_weight, None)], **options)
+    return functional.linear_objective([a, b], weight, target, **settings).loss
+
+
 def custom_cross_entropy(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     """As a user would write it for `linear_loss`."""
     each = partial(F.cross_entropy, label_smoothing=SMOOTHING, reduction="none")
@@ -167,12 +184,25 @@ def plain_two_view(
     return sum(smoothed, _kl(a, b) + _kl(b, a))
 
 
+def _distilled(logits: Tensor, cooled_teacher: Tensor, target: Tensor) -> Tensor:
+    soft = _kl(cooled_teacher, logits / _TEMPERATURE)
+    del cooled_teacher
+    return (1 - _ALPHA) * _smoothed(_log_softmax(logits), target) + _ALPHA * _TEMPERATURE**2 * soft
+
+
 def plain_distillation(
     student: Tensor, teacher: Tensor, teacher_weight: Tensor, weight: Tensor, target: Tensor
 ) -> Tensor:
     logits = F.linear(student, weight)
-    soft = _kl(F.linear(teacher, teacher_weight) / _TEMPERATURE, logits / _TEMPERATURE)
-    return (1 - _ALPHA) * _smoothed(_log_softmax(logits), target) + _ALPHA * _TEMPERATURE**2 * soft
+    return _distilled(logits, F.linear(teacher, teacher_weight) / _TEMPERATURE, target)
+
+
+def plain_all_terms(
+    a: Tensor, b: Tensor, teacher: Tensor, teacher_weight: Tensor, weight: Tensor, target: Tensor
+) -> Tensor:
+    a, b = F.linear(a, weight), F.linear(b, weight)
+    teacher = F.linear(teacher, teacher_weight) / _TEMPERATURE
+    return _distilled(a, teacher, target) + _distilled(b, teacher, target) + _kl(a, b) + _kl(b, a)
 
 
 # Each head's unfused form, ours, and their inputs.
@@ -180,4 +210,5 @@ HEADS: dict[str, tuple[Loss, Loss, Callable[[Problem], list[Tensor]]]] = {
     "cross-entropy": (stock_cross_entropy, fused_cross_entropy, Problem.inputs),
     "R3F": (plain_two_view, fused_two_view, partial(Problem.inputs, views=2)),
     "distillation": (plain_distillation, fused_distillation, Problem.teacher_inputs),
+    "all terms": (plain_all_terms, fused_all_terms, partial(Problem.teacher_inputs, views=2)),
 }

@@ -60,6 +60,15 @@ def _distillation() -> dict[str, Step]:
     }
 
 
+def _all_terms() -> dict[str, Step]:
+    inputs = TWO_VIEWS.teacher_inputs(views=2)
+    return {
+        "bare products": bare_products(inputs, views=2, frozen=1),
+        OURS: step_of(contenders.fused_all_terms, inputs),
+        "plain formula": step_of(contenders.plain_all_terms, inputs),
+    }
+
+
 def r3f() -> str:
     return ratio_table(compare(_two_views()))
 
@@ -70,6 +79,10 @@ def rdrop() -> str:
 
 def distillation() -> str:
     return ratio_table(compare(_distillation()))
+
+
+def all_terms() -> str:
+    return ratio_table(compare(_all_terms()))
 
 
 def scaling() -> str:
@@ -101,6 +114,7 @@ def profile() -> str:
         "R3F": _two_views()[OURS],
         "R-Drop": _two_views(scored_views=2)[OURS],
         "distillation": _distillation()[OURS],
+        "all terms": _all_terms()[OURS],
     }
     rows = []
     for name, step in steps.items():

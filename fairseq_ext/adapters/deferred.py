@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from ..functional import Head, not_compiled
+from ..functional import Projection, not_compiled
 
 _PROPERTIES = ("shape", "ndim", "dtype", "device", "is_cuda")
 _METADATA = {
@@ -40,35 +40,35 @@ class Deferral:
         self._grad_enabled, self._keep = torch.is_grad_enabled(), keep
         self._watched: list[tuple[Tensor, tuple[int, int], Tensor | None]] = []
 
-    def placeholder(self, head: Head, call: Any = None) -> DeferredLogits:
-        """`call` is handed back with the head, to tell apart several runs of an output layer."""
+    def placeholder(self, projection: Projection, call: Any = None) -> DeferredLogits:
+        """`call` is handed back with the projection, to tell apart runs of an output layer."""
         self.check_grad_mode()
-        for tensor in head.tensors:
+        for tensor in projection.tensors:
             if tensor is None or any(tensor is watched for watched, *_ in self._watched):
                 continue
             if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
                 raise NotFusable(
                     f"its projection works on a special tensor, {type(tensor).__name__}"
                 )
-            copy = self._keep(tensor) if self._keep and tensor is not head.views[0] else None
+            copy = self._keep(tensor) if self._keep and tensor is not projection.views[0] else None
             self._watched.append((tensor, _identity(tensor), copy))
-        return DeferredLogits.of(_Deferred(self, head, call, head.logit_dtype()))
+        return DeferredLogits.of(_Deferred(self, projection, call, projection.logit_dtype()))
 
     def check_grad_mode(self) -> None:
         if torch.is_grad_enabled() != self._grad_enabled:
             raise NotFusable("its output layer runs under a checkpoint, or without gradients")
 
-    def result(self, logits: Any, *, normalized: bool) -> tuple[Head, Any]:
-        """The head and the call behind `logits`, if projecting later gives the same."""
+    def result(self, logits: Any, *, normalized: bool) -> tuple[Projection, Any]:
+        """The projection and the call behind `logits`, if projecting later gives the same."""
         if not isinstance(logits, DeferredLogits) or logits.deferred.normalized != normalized:
             raise NotFusable("its logits are not a linear map made in its output_layer method")
-        head = logits.deferred.head
-        if head.logit_dtype() != logits.deferred.product_dtype:
+        projection = logits.deferred.projection
+        if projection.logit_dtype() != logits.deferred.product_dtype:
             raise NotFusable("its projection switches autocast on or off")
         for tensor, identity, copy in self._watched:
             if _identity(tensor) != identity or not (copy is None or tensor.equal(copy)):
                 raise NotFusable("it changes the projection's weight or input after using it")
-        return head, logits.deferred.call
+        return projection, logits.deferred.call
 
     def finish(self) -> None:
         self.finished = True
@@ -82,7 +82,7 @@ def _identity(tensor: Tensor) -> tuple[int, int]:
 @dataclass(frozen=True)
 class _Deferred:
     deferral: Deferral
-    head: Head
+    projection: Projection
     call: Any
     product_dtype: torch.dtype
     widened: bool = False
@@ -96,9 +96,9 @@ class DeferredLogits(Tensor):
 
     @classmethod
     def of(cls, deferred: _Deferred) -> DeferredLogits:
-        features, dtype = deferred.head.views[0], deferred.product_dtype
+        features, dtype = deferred.projection.views[0], deferred.product_dtype
         nan = features.new_full((), torch.nan, dtype=torch.float32 if deferred.widened else dtype)
-        logits = nan.expand(*features.shape[:-1], deferred.head.width).as_subclass(cls)
+        logits = nan.expand(*features.shape[:-1], deferred.projection.width).as_subclass(cls)
         logits.deferred = deferred
         return logits
 
@@ -127,22 +127,22 @@ class DeferredLogits(Tensor):
         if func in _ADD and not kwargs and len(args) == 2:
             bias = args[1] if args[0] is logits else args[0]
             if _is_bias(bias, deferred):
-                head = replace(deferred.head, bias=bias)
-                return deferred.deferral.placeholder(head, deferred.call)
+                projection = replace(deferred.projection, bias=bias)
+                return deferred.deferral.placeholder(projection, deferred.call)
         name = getattr(getattr(func, "__self__", func), "__name__", None) or func
         raise NotFusable(f"the model uses its logits' {name}")
 
 
 def _is_bias(value: Any, deferred: _Deferred) -> bool:
     """RoBERTa adds its bias after the product."""
-    head = deferred.head
+    projection = deferred.projection
     return (
-        head.bias is None
+        projection.bias is None
         and not (deferred.widened or deferred.normalized)
         and type(value) in (Tensor, nn.Parameter)
-        and value.shape == (head.width,)
+        and value.shape == (projection.width,)
         and value.is_floating_point()
-        and Head((value,), head.weight).logit_dtype() == deferred.product_dtype
+        and Projection((value,), projection.weight).logit_dtype() == deferred.product_dtype
     )
 
 
@@ -159,8 +159,8 @@ class DeferProjection(TorchFunctionMode):
             named = {**dict(zip(("input", "weight", "bias"), args, strict=False)), **kwargs}
             weight, bias = named["weight"], named.get("bias")
             if self._is_projection(weight) and (bias is None or bias.shape == weight.shape[:1]):
-                head = Head((named["input"],), weight, bias)
-                return self._deferral.placeholder(head, self._call)
+                projection = Projection((named["input"],), weight, bias)
+                return self._deferral.placeholder(projection, self._call)
         return func(*args, **kwargs)
 
     def _is_projection(self, weight: Tensor) -> bool:

@@ -17,7 +17,7 @@ import torch
 from fairseq.models import FairseqDecoder, FairseqEncoder
 from torch import Tensor
 
-from ..functional import LOG_PROBS, Head, LogProbs, not_compiled
+from ..functional import LOG_PROBS, LogProbs, Projection, not_compiled
 from .deferred import DeferProjection, Deferral, NotFusable, hide_from_compiler
 from .lockstep import Lockstep
 from .probe import probe
@@ -157,7 +157,7 @@ def _run_declared(model: Any, sample: Any, inputs: Inputs, deferral: Deferral) -
             "(features, weight, bias, extra) or None"
         )
     features, weight, bias, *extra = declared
-    output = (deferral.placeholder(Head((features,), weight, bias)), *(extra or [None]))
+    output = (deferral.placeholder(Projection((features,), weight, bias)), *(extra or [None]))
     return Pass(features, weight, bias, output, model.get_targets(sample, output))
 
 

@@ -10,24 +10,28 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..functional import Head
+from ..functional import Projection
 from .deferred import DeferProjection, Deferral, NotFusable
 from .snapshot import Snapshot
 
 
 def probe(
-    model: nn.Module, output_layer: Callable[..., Any], call: Any, head: Head, vocab_size: int
+    model: nn.Module,
+    output_layer: Callable[..., Any],
+    call: Any,
+    projection: Projection,
+    vocab_size: int,
 ) -> None:
     """Raise `NotFusable` unless both give the same logits and, in training, the same gradients.
 
-    `call` holds the arguments with which `output_layer` made `head`. Gradients come from
+    `call` holds the arguments with which `output_layer` made `projection`. Gradients come from
     `autograd.grad`, which neither DDP nor the parameters' `.grad` notice.
     """
     args, kwargs = _few_rows(call)
     inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
     sources = [tensor for tensor in (*inputs, *model.parameters()) if tensor.requires_grad]
     snapshot = Snapshot(model.modules(), thorough=True)
-    for tensor in (head.weight, head.bias):
+    for tensor in (projection.weight, projection.bias):
         if tensor is not None:
             snapshot.keep(tensor)
 
@@ -49,7 +53,7 @@ def probe(
         raise
     except Exception as error:  # a model can raise anything
         raise NotFusable(f"its output layer cannot be checked on a few rows ({error})") from None
-    tolerance = max(1e-5, 4 * torch.finfo(head.logit_dtype()).eps)
+    tolerance = max(1e-5, 4 * torch.finfo(projection.logit_dtype()).eps)
     for index, pair in enumerate(zip(own, ours, strict=True)):
         if not _agree(*pair, tolerance):
             kind = "gradients" if index else "logits"

@@ -8,26 +8,32 @@ from ._contrastive import ContrastiveOutput, contrastive_loss, siglip_loss
 from ._cross_entropy import cross_entropy, linear_cross_entropy
 from ._custom import linear_loss
 from ._distillation import linear_distillation_loss
-from ._divergence import linear_two_view_loss, symmetric_kl
 from ._drop_worst import drop_worst
 from ._engine import (
     BACKENDS,
-    Head,
+    LOG_PROBS,
+    LogProbs,
     LossOutput,
+    Projection,
+    Terms,
     TwoViewOutput,
     check_choice,
     check_range,
     not_compiled,
     triton_obstacle,
 )
-from ._log_probs import LOG_PROBS, LogProbs
+from ._objective import ObjectiveOutput, linear_objective
 from ._parallel import ALONE, VocabShard
+from ._two_views import linear_two_view_loss, symmetric_kl
 from ._vocab_parallel import VocabParallelCrossEntropy
 
 __all__ = [
+    "ALONE",
     "LOG_PROBS",
     "ContrastiveOutput",
     "LossOutput",
+    "ObjectiveOutput",
+    "Terms",
     "TwoViewOutput",
     "VocabParallelCrossEntropy",
     "VocabShard",
@@ -37,6 +43,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_distillation_loss",
     "linear_loss",
+    "linear_objective",
     "linear_two_view_loss",
     "siglip_loss",
     "symmetric_kl",

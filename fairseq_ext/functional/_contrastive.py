@@ -8,17 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._cross_entropy import CrossEntropy
 from ._engine import (
+    BACKENDS,
     REDUCTIONS,
-    Head,
     LogitBounds,
     Objective,
+    Projection,
+    SoftmaxObjective,
     Stats,
     Targets,
     accumulation_dtype,
     check_choice,
-    check_head,
+    check_projection,
     not_compiled,
     row_maximum,
     tiled_loss,
@@ -67,7 +68,7 @@ class Matches:
             logits[..., : self.candidates].masked_fill_(duplicate, -torch.inf)
 
 
-class SoftmaxOverPairs(CrossEntropy):
+class SoftmaxOverPairs(SoftmaxObjective):
     def __init__(self, matches: Matches) -> None:
         super().__init__(Targets(matches.columns, matches.candidates))
         self.matches = matches
@@ -130,7 +131,7 @@ def _row_counts(a: Tensor, b: Tensor, pair_ids: Tensor | None, group: Group) -> 
     """Every rank's number of rows. Bad input on one rank raises on all."""
     problem = None
     try:
-        check_head(Head((a, b)), ["a", "b"])
+        check_projection(Projection((a, b)), ["a", "b"])
         if a.dim() != 2:
             raise ValueError(f"a and b must have shape [rows, dim], got {tuple(a.shape)}")
         if pair_ids is not None and (pair_ids.shape != (len(a),) or pair_ids.is_floating_point()):
@@ -161,10 +162,12 @@ class _Pairs:
         pair_ids: Tensor | None,
         group: Group,
         reduction: str,
+        backend: str,
     ) -> None:
+        check_choice("backend", backend, BACKENDS)
         check_choice("reduction", reduction, REDUCTIONS)
         self._counts = counts = _row_counts(a, b, pair_ids, group)
-        self._group, self._reduction = group, reduction
+        self._group, self._reduction, self._backend = group, reduction, backend
         scale = _scalar("logit_scale", logit_scale, a)
         self.a, self.b = (a.to(scale.dtype) * scale).to(a.dtype), b
         self._index = torch.arange(len(a), device=a.device)
@@ -181,8 +184,12 @@ class _Pairs:
             nothing = nothing if bias is None else nothing + bias
             return nothing.sum() if summed else nothing, self._index.sum()
         weight = gather_rows(candidates, self._counts, self._group)
-        head = Head((queries,), weight, None if bias is None else bias.expand(len(weight)))
-        loss, report = tiled_loss(objective, head, self._index, summed=summed)
+        projection = Projection(
+            (queries,), weight, None if bias is None else bias.expand(len(weight))
+        )
+        loss, report = tiled_loss(
+            objective, projection, self._index, summed=summed, backend=self._backend
+        )
         return loss, report["correct"].sum()
 
     def output(self, loss: Tensor, a_to_b: Tensor, b_to_a: Tensor) -> ContrastiveOutput:
@@ -201,6 +208,7 @@ def contrastive_loss(
     pair_ids: Tensor | None = None,
     group: Group = None,
     reduction: str = "mean",
+    backend: str = "auto",
 ) -> ContrastiveOutput:
     """CLIP's loss (Radford et al., 2021): the mean of the cross-entropies from a to b and b to a.
 
@@ -217,13 +225,14 @@ def contrastive_loss(
         group: the ranks that share negatives; by default all.
         reduction: `"mean"` gives every rank the mean over all ranks' rows. `"sum"` and `"none"`
             cover this rank's rows.
+        backend: as in `cross_entropy`. SigLIP's loss has no kernel.
 
     >>> import torch
     >>> out = contrastive_loss(torch.eye(3), torch.eye(3), logit_scale=2.0)
     >>> out.loss, out.correct_a_to_b
     (tensor(0.2395), tensor(3))
     """
-    pairs = _Pairs(a, b, logit_scale, pair_ids, group, reduction)
+    pairs = _Pairs(a, b, logit_scale, pair_ids, group, reduction, backend)
     objective = SoftmaxOverPairs(pairs.matches)
     forward, a_to_b = pairs.score(objective, pairs.a, pairs.b)
     reverse, b_to_a = pairs.score(objective, pairs.b, pairs.a)
@@ -240,6 +249,7 @@ def siglip_loss(
     pair_ids: Tensor | None = None,
     group: Group = None,
     reduction: str = "mean",
+    backend: str = "auto",
 ) -> ContrastiveOutput:
     """SigLIP's loss (Zhai et al., 2023). The other arguments are those of `contrastive_loss`.
 
@@ -250,7 +260,7 @@ def siglip_loss(
     >>> siglip_loss(torch.eye(2), torch.eye(2), logit_scale=2.0, logit_bias=-1.0).loss
     tensor(0.6265)
     """
-    pairs = _Pairs(a, b, logit_scale, pair_ids, group, reduction)
+    pairs = _Pairs(a, b, logit_scale, pair_ids, group, reduction, backend)
     objective = SigmoidOverPairs(pairs.matches)
     loss, a_to_b = pairs.score(objective, pairs.a, pairs.b, _scalar("logit_bias", logit_bias, a))
     with torch.no_grad():

@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from ._cross_entropy import CrossEntropy
-from ._engine import LogitBounds, LossOutput, Options, Stats, Targets, token_loss
-from ._log_probs import LOG_PROBS, LogProbs, head_of
+from ._engine import (
+    LOG_PROBS,
+    LogitBounds,
+    LogProbs,
+    LossOutput,
+    Options,
+    SoftmaxObjective,
+    Stats,
+    Targets,
+    locate,
+    not_compiled,
+    projection_of,
+    reduce,
+    score,
+)
 
 PerPosition = Callable[[Tensor, Tensor], Tensor]
 
@@ -21,7 +32,7 @@ def _random_states(device: torch.device) -> list[Tensor]:
     return [torch.get_rng_state(), *on_gpu]
 
 
-class Custom(CrossEntropy):
+class Custom(SoftmaxObjective):
     """The user's loss, beside the cross-entropy's statistics for `nll` and `correct`."""
 
     has_kernel: ClassVar[bool] = False
@@ -86,6 +97,7 @@ class Custom(CrossEntropy):
         return values
 
 
+@not_compiled
 def linear_loss(
     function: PerPosition,
     hidden: Tensor,
@@ -116,8 +128,8 @@ def linear_loss(
     tensor(0.7500)
     """
     options = Options(ignore_index=ignore_index, reduction=reduction, tile_rows=tile_rows)
-    objective = partial(
-        Custom, function=function, dtype=hidden.dtype, normalized=weight is LOG_PROBS
-    )
-    head = head_of((hidden,), weight, bias)
-    return LossOutput(**token_loss(objective, head, ["hidden"], target, options))
+    projection = projection_of([hidden], weight, bias)
+    projection, positions = locate(projection, ["hidden"], target, options)
+    objective = Custom(positions.targets, function, hidden.dtype, normalized=weight is LOG_PROBS)
+    values = score(objective, projection, positions, options)
+    return LossOutput(**reduce(values, positions, reduction))

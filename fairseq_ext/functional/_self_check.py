@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._cross_entropy import linear_cross_entropy
-from ._divergence import linear_two_view_loss
 from ._engine import accumulation_dtype
+from ._two_views import linear_two_view_loss
 
 # By how much our error may exceed the plain formula's in the same dtype, relative to the result.
 ALLOWANCE = {torch.float32: 5e-4, torch.float16: 1e-3, torch.bfloat16: 1e-2}

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._cross_entropy import head_cross_entropy
-from ._engine import Head, LossOutput, Options, localise, not_compiled
+from ._engine import LossOutput, Options, Projection, localise, not_compiled, objective_fields
 from ._parallel import VocabShard, all_gather, all_reduce, local, rank_in, replicated, with_value
 
 
@@ -57,19 +56,21 @@ class VocabParallelCrossEntropy(nn.Module):
         """
         if bias is not None and weight is None:
             raise ValueError("bias needs weight; add it to the logits instead")
-        head, shard = localise(Head((input,), weight, bias), None)
+        projection, shard = localise(Projection((input,), weight, bias), None)
         target = local(target)
-        shard = shard or self._shard_by_rank(head.width, target)
+        shard = shard or self._shard_by_rank(projection.width, target)
         weight, bias = (
             None if tensor is None else replicated(tensor, self._batch_groups)
-            for tensor in (head.weight, head.bias)
+            for tensor in (projection.weight, projection.bias)
         )
         reduction = self._options.reduction
         options = replace(
             self._options, shard=shard, reduction="none" if reduction == "none" else "sum"
         )
         try:
-            own = head_cross_entropy(Head(head.views, weight, bias), target, options)
+            own = LossOutput(
+                **objective_fields(replace(projection, weight=weight, bias=bias), target, options)
+            )
         except ValueError:
             # The other vocabulary groups are about to wait for this one.
             all_reduce(target.new_ones(5, dtype=torch.float64), self._batch_groups)

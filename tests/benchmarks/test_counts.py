@@ -58,6 +58,7 @@ def test_the_stock_contender_is_fairseqs_function():
         pytest.param("cross-entropy", LARGE, "triton", 3, 10, 1.4, 6, marks=with_kernels),
         pytest.param("R3F", USUAL, "triton", 6, 24, 6, 4, marks=with_kernels),
         pytest.param("distillation", USUAL, "triton", 4, 16, 3, 4, marks=with_kernels),
+        pytest.param("all terms", USUAL, "triton", 7, 28, 5, 4, marks=with_kernels),
         ("cross-entropy", USUAL, "torch", 3, 24, 1, 4),
         ("cross-entropy", ODD, "torch", 3, 24, 1, 4),
         ("cross-entropy", LARGE, "torch", 3, 24, 1, 6),

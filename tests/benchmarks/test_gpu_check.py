@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(not INTERPRETED, reason="with a GPU, run make gp
 def test_the_rehearsal_prints_every_table():
     (outcome,) = outcomes = launch(gpu_check.main, ["--rehearse", "--no-peers"])
     assert_success(outcomes)
-    assert outcome.output.count(" ok") == 13 and "FAIL" not in outcome.output
+    assert outcome.output.count(" ok") == 17 and "FAIL" not in outcome.output
     assert outcome.output.count(f"| {OURS} |") == 10 and "Error:" not in outcome.output
 
 
@@ -25,7 +25,7 @@ def test_a_wrong_kernel_fails_the_parity_check(monkeypatch, capsys):
 
     def wrong(name, programs, tile, *arguments):
         launch_kernel(name, programs, tile, *arguments)
-        tile.mul_(1.05 if name == "two_view_gradient" else 1)
+        tile.mul_(1.05 if name == "write_gradient" and arguments[-3:] == (2, 1, 0) else 1)
 
     monkeypatch.setattr(launchers, "_launch", wrong)
     assert not gpu_check.parity(Problem(3, 16, 37), [torch.float16])

@@ -15,14 +15,16 @@ import torch.distributed as dist
 
 from benchmarks.contenders import HEADS, Problem, step_of
 from fairseq_ext.functional import (
+    Terms,
     VocabShard,
     cross_entropy,
+    linear_objective,
     linear_two_view_loss,
 )
 from fairseq_ext.functional._engine import backends
-from fairseq_ext.functional._triton import first_use as first_use_check
+from fairseq_ext.functional._engine import first_use as first_use_check
 from fairseq_ext.functional._triton import launchers
-from tests.support.commands import ROOT, execute
+from tests.support.commands import NO_CASE, ROOT, execute
 from tests.support.pool import on_ranks
 from tests.support.references import DEVICES, assert_within_budget, problem, value_and_gradients
 
@@ -139,13 +141,13 @@ def wrong_gradient(launch, name, programs, tile, *arguments):
 def wrong_statistic(launch, name, programs, tile, *arguments):
     launch(name, programs, tile, *arguments)
     if name == "measure_softmax":
-        arguments[-1].mul_(1.02)
+        arguments[-4].mul_(1.02)
 
 
 def wrong_argmax(launch, name, programs, tile, *arguments):
     launch(name, programs, tile, *arguments)
     if name == "measure_softmax":
-        arguments[-4].add_(1)
+        arguments[-7].add_(1)
 
 
 @pytest.mark.parametrize(
@@ -206,6 +208,12 @@ def compile_for(capability):
                 sizes = Problem(tokens, 8, vocab, padding=0.2, dtype=dtype)
                 for _, loss, inputs in HEADS.values():
                     loss(*inputs(sizes), **how).sum().backward()
+                a, b, hidden, theirs, weight, target = sizes.teacher_inputs(views=2)
+                terms, teachers = Terms(teacher_weight=0.5), [(hidden, theirs, None)] * 3
+                ensemble = linear_objective(
+                    [a, b], weight, target, terms=terms, teachers=teachers, **how
+                )
+                ensemble.loss.sum().backward()
     return [inspect(binary) for binary in compiled.values()]
 
 
@@ -225,24 +233,30 @@ def inspect(binary):
         "target": re.search(r"\.target sm_(\d+)", ptx)[1],
         "registers": int(usage["REG"]),
         "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
-        "accesses": sorted(set(re.findall(r"(?:ld|st)\.global\S*", loops))),
+        "accesses": re.findall(r"(?:ld|st)\.global\S*", loops),
+        "teachers": int(binary.src.constants.get((len(binary.src.signature) - 3,), 0)),
         "barriers": loops.count("bar.sync"),
         "wide_offsets": bool(re.search(r"arith.muli .*: i64", binary.asm["ttir"])),
     }
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.sampled("90")
-def test_each_kernel_compiles_once_per_dtype_to_vector_accesses_with_no_spill(capability, tmp_path):
+@pytest.mark.sampled(NO_CASE)
+def test_each_kernel_compiles_once_per_dtype_and_mix_to_vector_accesses_with_no_spill(
+    capability, tmp_path
+):
     code = f"import json, {__name__} as t; print(json.dumps(t.compile_for({capability})))"
     env = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     output = execute(f"python -c '{code}'", env=env, cwd=ROOT).stdout
     kernels = json.loads(re.search(r"^\[\{.*", output, re.MULTILINE)[0])
-    assert sorted(Counter(kernel["name"] for kernel in kernels).values()) == [3] * 6
+    mixes = {"measure_softmax": 2, "measure_divergences": 4, "write_gradient": 5}
+    assert Counter(kernel["name"] for kernel in kernels) == {k: 3 * n for k, n in mixes.items()}
     for kernel in kernels:
         assert kernel["target"] == str(capability) and kernel["wide_offsets"], kernel
         assert kernel["spilled"] == kernel["barriers"] == 0 and kernel["registers"] <= 128, kernel
-        assert kernel["accesses"] and all(".v4.b32" in x for x in kernel["accesses"]), kernel
+        # Each teacher after the first has its maximum and its sum read in the loop.
+        scalars = [access for access in kernel["accesses"] if ".v4.b32" not in access]
+        assert len(kernel["accesses"]) > len(scalars) <= 2 * max(0, kernel["teachers"] - 1), kernel
 
 
 def test_where_it_cannot_run_the_error_says_why(monkeypatch):

@@ -18,6 +18,8 @@ ROOT = Path(__file__).parents[2]
 USER_DIR = ROOT / "fairseq_ext"
 # fairseq's main branch has the release's version number.
 ON_MAIN = (Path(find_spec("fairseq").origin).parent / "tasks/span_masked_lm.py").exists()
+# For the marker `sampled`: only `make test-all` runs such a test.
+NO_CASE = "^$"
 main_only = pytest.mark.skipif(not ON_MAIN, reason="only the main branch has this fault")
 resumes_exactly = pytest.mark.xfail(ON_MAIN, reason="it batches anew when it resumes after epoch 1")
 

@@ -52,6 +52,24 @@ def symmetric(a, b):
     return kl(a, b) + kl(b, a)
 
 
+def objective(views, teachers, likelihood, *, scored=1, kl_weight=0, alpha=0, temperature=1):
+    """The loss per position, the views' KL and the scored views' KL from the teachers."""
+    views, loss, taught = [widened(view) for view in views], 0, 0
+    for view in views[:scored]:
+        if teachers:
+            soft = sum((widened(t).detach() / temperature).softmax(-1) for t in teachers)
+            taught = taught + kl((soft / len(teachers)).log(), view / temperature)
+        loss = loss + (1 - alpha) * likelihood(view)
+    between = symmetric(*views) if len(views) == 2 else 0
+    return loss + alpha * temperature**2 * taught + kl_weight * between, between, taught
+
+
+def best(losses, live, ratio):
+    """Which of the `live` positions drop-worst keeps."""
+    kept = int(int(live.sum()) * (1 - ratio))
+    return live & (losses.where(live, torch.inf).flatten().argsort().argsort() < kept).view_as(live)
+
+
 def reduced(losses, target, reduction):
     count = (target != -100).sum().clamp(min=1)
     return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / count}[reduction]

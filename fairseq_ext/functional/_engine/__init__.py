@@ -1,34 +1,24 @@
-"""The tile loop, and what every loss needs around it."""
+"""The tile loop, the one objective that most losses share, and what they need around them."""
 
-from .autograd import not_compiled, tiled_loss
+# ruff: noqa: F401
+from .autograd import tiled_loss
 from .backends import BACKENDS, triton_obstacle
-from .checks import check_choice, check_head, check_range, check_target
-from .head import Head, LogitBounds
+from .checks import check_choice, check_projection, check_range
+from .compiler import not_compiled
+from .composite import objective_fields, score_terms
+from .log_probs import LOG_PROBS, LogProbs, projection_of
 from .objective import Objective, Stats, accumulation_dtype, row_maximum
-from .targets import Targets, find_positions
-from .token_loss import REDUCTIONS, LossOutput, Options, TwoViewOutput, localise, token_loss
-
-__all__ = [
-    "BACKENDS",
-    "REDUCTIONS",
-    "Head",
-    "LogitBounds",
-    "LossOutput",
-    "Objective",
-    "Options",
-    "Stats",
-    "Targets",
-    "TwoViewOutput",
-    "accumulation_dtype",
-    "check_choice",
-    "check_head",
-    "check_range",
-    "check_target",
-    "find_positions",
-    "localise",
-    "not_compiled",
-    "row_maximum",
-    "tiled_loss",
-    "token_loss",
-    "triton_obstacle",
-]
+from .projection import LogitBounds, Projection
+from .softmax import SoftmaxObjective
+from .targets import Targets
+from .terms import CROSS_ENTROPY, Terms
+from .token_loss import (
+    REDUCTIONS,
+    LossOutput,
+    Options,
+    TwoViewOutput,
+    localise,
+    locate,
+    reduce,
+    score,
+)

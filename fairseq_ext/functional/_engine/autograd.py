@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._parallel import VocabShard, all_reduce, gather_statistics
-from .head import Head
+from .compiler import not_compiled
 from .objective import Objective, Stats
+from .projection import Projection
 from .tiles import Plan, Tiles
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def not_compiled(function: _Function) -> _Function:
-    """Make `torch.compile` break its graph here, and leave `function` and its callees alone."""
-    # Unlike torch.compiler.disable, this does not import the compiler until the first call.
-    return getattr(torch, "_disable_dynamo", lambda same: same)(function)
 
 
 def _without_autocast(device: torch.device) -> Any:
@@ -50,7 +43,7 @@ class _TiledLoss(torch.autograd.Function):
         ctx.plan, ctx.gradients, ctx.tiles = plan, None, None
         ctx.save_for_backward(*tensors)
         with _without_autocast(plan.index.device):
-            tiles = Tiles(plan, Head.from_tensors(tensors))
+            tiles = Tiles(plan, Projection.from_tensors(tensors))
             ctx.scale = tiles.forward_scale() if training else None
             if ctx.scale is not None:
                 stats, ctx.gradients = tiles.differentiate(wanted, None, ctx.scale)
@@ -69,7 +62,7 @@ class _TiledLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
         with torch.no_grad(), _without_autocast(upstream.device):
-            gradients = _gradients(ctx, Head.from_tensors(tensors), upstream)
+            gradients = _gradients(ctx, Projection.from_tensors(tensors), upstream)
         if torch.is_grad_enabled():
             gradients = [
                 None
@@ -81,18 +74,18 @@ class _TiledLoss(torch.autograd.Function):
 
 
 @not_compiled
-def _gradients(ctx: Any, head: Head, upstream: Tensor) -> list[Tensor | None]:
+def _gradients(ctx: Any, projection: Projection, upstream: Tensor) -> list[Tensor | None]:
     plan: Plan = ctx.plan
     wanted = ctx.needs_input_grad[2:]
     # What the forward pass left is used up here. A second backward pass makes it again.
     tiles, gradients, ctx.tiles, ctx.gradients = ctx.tiles, ctx.gradients, None, None
     if ctx.scale is not None:
-        gradients = gradients or Tiles(plan, head).differentiate(wanted, None, ctx.scale)[1]
+        gradients = gradients or Tiles(plan, projection).differentiate(wanted, None, ctx.scale)[1]
         factor = upstream / ctx.scale
-        return [_scaled(*pair, factor) for pair in zip(gradients, head.tensors, strict=True)]
-    _, gradients = (tiles or Tiles(plan, head)).differentiate(wanted, ctx.stats, upstream)
-    if plan.shard is not None and head.weight is not None:
-        for view, part in enumerate(gradients[: len(head.views)]):
+        return [_scaled(*pair, factor) for pair in zip(gradients, projection.tensors, strict=True)]
+    _, gradients = (tiles or Tiles(plan, projection)).differentiate(wanted, ctx.stats, upstream)
+    if plan.shard is not None and projection.weight is not None:
+        for view, part in enumerate(gradients[: len(projection.views)]):
             gradients[view] = None if part is None else all_reduce(part, [plan.shard.group])
     return gradients
 
@@ -107,18 +100,18 @@ def _scaled(gradient: Tensor | None, source: Tensor | None, factor: Tensor) -> T
 
 def tiled_loss(
     objective: Objective,
-    head: Head,
+    projection: Projection,
     index: Tensor,
     *,
     summed: bool,
     backend: str = "auto",
     tile_rows: int | None = None,
     shard: VocabShard | None = None,
-    frozen: Head | None = None,
+    teachers: Sequence[Projection] = (),
 ) -> tuple[Tensor, Stats]:
-    """Apply `objective` to the positions of `head` that `index` lists; the rest cost nothing.
+    """Apply `objective` to the positions of `projection` that `index` lists; the rest cost nothing.
 
-    `frozen` adds views that get no gradient, such as a teacher's.
+    The logits of `teachers` follow those of the views in each tile, and get no gradient.
 
     Returns:
         The loss, summed or one value per index, and the objective's other per-row values.
@@ -127,13 +120,13 @@ def tiled_loss(
         objective=objective,
         index=index,
         summed=summed,
-        dtype=head.logit_dtype(),
+        dtype=projection.logit_dtype(),
         differentiable=torch.is_grad_enabled(),
         backend=backend,
         tile_rows=tile_rows,
         shard=shard,
-        frozen=None if frozen is None else frozen.flattened(),
+        teachers=[teacher.flattened() for teacher in teachers],
     )
     report: Stats = {}
-    loss = _TiledLoss.apply(plan, report, *head.flattened().tensors)
+    loss = _TiledLoss.apply(plan, report, *projection.flattened().tensors)
     return loss, report

@@ -8,7 +8,7 @@ import os
 import torch
 from torch import Tensor
 
-from .._triton import kernels_agree
+from .first_use import kernels_agree
 from .objective import Objective, Process
 
 BACKENDS = ("auto", "torch", "triton")

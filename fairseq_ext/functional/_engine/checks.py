@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .head import Head
+from .projection import Projection
 
 
 def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
@@ -37,10 +37,10 @@ def check_range(
     raise ValueError(f"{name} must be {allowed}, got {value}")
 
 
-def check_head(head: Head, names: Sequence[str]) -> None:
+def check_projection(projection: Projection, names: Sequence[str]) -> None:
     """`names` are what the caller calls the views."""
-    first, weight, bias = head.views[0], head.weight, head.bias
-    for name, view in zip(names, head.views, strict=True):
+    first, weight, bias = projection.views[0], projection.weight, projection.bias
+    for name, view in zip(names, projection.views, strict=True):
         if view.dim() == 0 or not view.is_floating_point():
             raise ValueError(
                 f"{name} must be a floating-point tensor with at least one dimension, "
@@ -56,16 +56,16 @@ def check_head(head: Head, names: Sequence[str]) -> None:
             f"weight must have shape [V, {first.shape[-1]}] to match {names[0]} of shape "
             f"{tuple(first.shape)}, got {tuple(weight.shape)}"
         )
-    if head.width == 0:
+    if projection.width == 0:
         raise ValueError(f"{names[0] if weight is None else 'weight'} must have at least one class")
-    if bias is not None and bias.shape != (head.width,):
-        raise ValueError(f"bias must have shape ({head.width},), got {tuple(bias.shape)}")
-    for name, tensor in zip((*names, "weight", "bias"), head.tensors, strict=True):
+    if bias is not None and bias.shape != (projection.width,):
+        raise ValueError(f"bias must have shape ({projection.width},), got {tuple(bias.shape)}")
+    for name, tensor in zip((*names, "weight", "bias"), projection.tensors, strict=True):
         if tensor is None:
             continue
         if tensor.device != first.device:
             raise ValueError(f"{names[0]} is on {first.device} but {name} is on {tensor.device}")
-        if Head((tensor,), weight).logit_dtype() != head.logit_dtype():
+        if Projection((tensor,), weight).logit_dtype() != projection.logit_dtype():
             raise ValueError(
                 f"{names[0]} is {first.dtype} but {name} is {tensor.dtype}; "
                 "cast one of them or use torch.autocast"

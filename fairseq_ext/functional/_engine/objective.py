@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from .head import LogitBounds
+from .projection import LogitBounds
 
 Stats = dict[str, Tensor]
 """Named per-row numbers. The last dimension of each tensor is the row."""
@@ -59,11 +59,21 @@ def row_maximum(logits: Tensor) -> tuple[Tensor, Tensor]:
     return maximum, start + offset
 
 
+def sum_exp_of(probabilities: Tensor, argmax: Tensor) -> Tensor:
+    """The sum of exp(logit - max) is the reciprocal of the highest probability."""
+    return probabilities.gather(-1, argmax[..., None]).squeeze(-1).reciprocal_()
+
+
 class Objective(ABC):
     """The per-row maths of one loss, with no knowledge of projections, autograd or ranks."""
 
     has_kernel: ClassVar[bool] = False
     """Whether it implements `launch`."""
+
+    @property
+    def variant(self) -> tuple[int, ...]:
+        """What its kernels are compiled for. Each variant is checked at its first use."""
+        return ()
 
     @abstractmethod
     def process(
@@ -108,7 +118,8 @@ class Objective(ABC):
         """`process` for a whole tile."""
         views, height, columns = tile.shape
         if tile.device.type == "cpu":
-            step = max(2, _CPU_BLOCK_ELEMENTS // (views * columns))
+            # Views with teachers make so many calls per block that a taller one pays.
+            step = max(2, _CPU_BLOCK_ELEMENTS // (views * columns)) * (2 if views > 2 else 1)
         else:
             step = max(1, _GPU_BLOCK_ELEMENTS // (views * columns), -(-height // _MOST_GPU_BLOCKS))
         parts = (

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, reduce
 
 import torch
 from torch import Tensor
 
-from .head import Head
 from .objective import accumulation_dtype, spans
+from .projection import Projection
 
 # cuBLAS's fast kernels and Triton's vector loads need pointers, row strides and row lengths that
 # are multiples of this.
@@ -87,11 +87,14 @@ def _class_spans(weight: Tensor, result_dtype: torch.dtype) -> list[slice]:
 
 
 class Projector:
-    """Makes the logits of a flattened head, one tile at a time."""
+    """Makes the logits of a flattened projection, one tile at a time."""
 
-    def __init__(self, head: Head, dtype: torch.dtype) -> None:
-        self.head = head
-        self.weight, self._bias = _aligned(head.weight, dtype), _aligned(head.bias, dtype)
+    def __init__(self, projection: Projection, dtype: torch.dtype) -> None:
+        self.projection = projection
+        self.weight, self._bias = (
+            _aligned(projection.weight, dtype),
+            _aligned(projection.bias, dtype),
+        )
         self.features = torch.empty(0)
         """Those of the latest tile, with the views one below the other."""
 
@@ -112,7 +115,7 @@ class Projector:
                 )
 
     def _gather(self, out: Tensor, index: Tensor) -> None:
-        for rows, view in zip(out, self.head.views, strict=True):
+        for rows, view in zip(out, self.projection.views, strict=True):
             if view.dtype == rows.dtype and rows.is_contiguous():
                 torch.index_select(view, 0, index, out=rows)
             else:
@@ -120,10 +123,10 @@ class Projector:
 
 
 class Gradients:
-    """Passes each tile's gradient on to the tensors of a projector's head.
+    """Passes each tile's gradient on to the tensors of a projector's projection.
 
     Args:
-        wanted: which of `head.tensors` need a gradient; no product is spent on the others.
+        wanted: which of `projection.tensors` need a gradient; no product is spent on the others.
         widen_views: keep the views' gradients in at least fp32, to be scaled later.
         widen_parameters: the same for the weight and the bias, which add up over tiles.
     """
@@ -137,18 +140,18 @@ class Gradients:
         widen_parameters: bool,
     ) -> None:
         self._projector, self._wanted = projector, wanted
-        self._widen = [*[widen_views] * len(projector.head.views), *[widen_parameters] * 2]
+        self._widen = [*[widen_views] * len(projector.projection.views), *[widen_parameters] * 2]
         self.tensors: list[Tensor | None] = []
 
     def _allocate(self) -> None:
-        head = self._projector.head
-        for slot, tensor in enumerate(head.tensors):
+        projection = self._projector.projection
+        for slot, tensor in enumerate(projection.tensors):
             if tensor is None or not self._wanted[slot]:
                 self.tensors.append(None)
                 continue
             dtype = accumulation_dtype(tensor.dtype) if self._widen[slot] else tensor.dtype
             # The first product overwrites the weight's; the others have rows that no tile visits.
-            make = tensor.new_empty if slot == len(head.views) else tensor.new_zeros
+            make = tensor.new_empty if slot == len(projection.views) else tensor.new_zeros
             self.tensors.append(make(tensor.shape, dtype=dtype))
 
     def add(self, tile: Tensor, index: Tensor) -> None:
@@ -158,10 +161,17 @@ class Gradients:
             # Not sooner: the objective's temporaries are gone by now.
             self._allocate()
         *view_gradients, weight_gradient, bias_gradient = self.tensors
-        for logit_gradient, gradient in zip(tile, view_gradients, strict=True):
-            if gradient is not None:
-                gradient.index_copy_(0, index, self._through_weight(logit_gradient, gradient.dtype))
         stacked, weight = tile.flatten(0, 1), self._projector.weight
+        wanted = {view: x for view, x in enumerate(view_gradients) if x is not None}
+        if wanted:
+            # Both views in one product, which reads the weight once.
+            own = stacked if len(wanted) == len(tile) else tile[min(wanted)]
+            rows = self._through_weight(
+                own, reduce(torch.promote_types, (x.dtype for x in wanted.values()))
+            )
+            parts = rows.unflatten(0, (len(wanted), len(index)))
+            for gradient, part in zip(wanted.values(), parts, strict=True):
+                gradient.index_copy_(0, index, part.to(gradient.dtype))
         if bias_gradient is not None:
             bias_gradient += stacked.sum(0, dtype=bias_gradient.dtype)
         if weight is not None and weight_gradient is not None:

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from .._parallel import VocabShard
 from .backends import choose_backend
-from .head import Head, LogitBounds
 from .objective import Objective, Stats, accumulation_dtype, join_rows, select_rows, spans
 from .products import Gradients, Projector, fp16_products_reach_fp32, padded_width
+from .projection import LogitBounds, Projection
 
 # Logits per tile, and the fewest and most rows. Short tiles starve the matrix products, and past
 # the upper bound they get no faster.
@@ -34,7 +34,9 @@ _FP16_EXPONENT = 15
 def _default_tile_rows(count: int, views: int, vocab_size: int, like: Tensor) -> int:
     if like.device.type == "cpu":
         logits, fewest, most = _CPU_TILE
-        return min(most, max(fewest, logits // (views * vocab_size) // 64 * 64))
+        rows = min(most, max(fewest, logits // (views * vocab_size) // 64 * 64))
+        # Each tile packs every weight anew, so two views with a teacher gain from taller ones.
+        return 2 * rows if views > 2 else rows
     size, fewest = _GPU_TILE
     most = max(size // (views * vocab_size * like.element_size()), fewest // views)
     # Equal tiles, since a short last one would cost as much traffic as a tall one.
@@ -54,35 +56,39 @@ class Plan:
     backend: str
     tile_rows: int | None
     shard: VocabShard | None
-    frozen: Head | None
+    teachers: Sequence[Projection]
 
 
 class Tiles:
-    """One buffer that holds each tile of a head's logits in turn."""
+    """One buffer that holds each tile of a projection's logits in turn."""
 
-    def __init__(self, plan: Plan, head: Head) -> None:
-        self._plan, self._head = plan, head
-        self._projector = Projector(head, plan.dtype)
-        self._frozen = None if plan.frozen is None else Projector(plan.frozen, plan.dtype)
-        self._views = len(head.views) + (0 if plan.frozen is None else len(plan.frozen.views))
+    def __init__(self, plan: Plan, projection: Projection) -> None:
+        self._plan, self._projection = plan, projection
+        self._projector = Projector(projection, plan.dtype)
+        self._teachers = [Projector(teacher, plan.dtype) for teacher in plan.teachers]
+        self._views = len(projection.views) + len(plan.teachers)
         count, like = len(plan.index), plan.index.new_empty(0, dtype=plan.dtype)
         # Sized by the whole vocabulary, so that a shard's tile shrinks with its weight.
-        vocab_size = head.width if plan.shard is None else plan.shard.vocab_size
+        vocab_size = projection.width if plan.shard is None else plan.shard.vocab_size
         step = plan.tile_rows or _default_tile_rows(count, self._views, vocab_size, like)
         self._spans = list(spans(count, step))
-        columns = padded_width(head.width, plan.dtype)
+        columns = padded_width(projection.width, plan.dtype)
         self._buffer = like.new_empty((self._views, min(step, count), columns))
         self._held_rows: slice | None = None
-        self._process = choose_backend(plan.objective, plan.backend, self._buffer, head.width)
+        self._process = choose_backend(plan.objective, plan.backend, self._buffer, projection.width)
 
     def _logits(self, rows: slice) -> Tensor:
-        index, own, width = self._plan.index[rows], len(self._head.views), self._head.width
+        index, own, width = (
+            self._plan.index[rows],
+            len(self._projection.views),
+            self._projection.width,
+        )
         shape = torch.Size((self._views, len(index), self._buffer.shape[-1]))
         tile = self._buffer.view(-1)[: shape.numel()].view(shape)
         if rows != self._held_rows:
             self._projector.project(tile[:own, :, :width], index)
-            if self._frozen is not None:
-                self._frozen.project(tile[own:, :, :width], index)
+            for slot, teacher in enumerate(self._teachers, own):
+                teacher.project(tile[slot : slot + 1, :, :width], index)
             if shape[-1] > width:
                 tile[..., width:].fill_(-torch.inf)
             self._held_rows = rows
@@ -94,7 +100,7 @@ class Tiles:
     def differentiate(
         self, wanted: Sequence[bool], saved_stats: Stats | None, upstream: Tensor
     ) -> tuple[Stats, list[Tensor | None]]:
-        index, head = self._plan.index, self._head
+        index, projection = self._plan.index, self._projection
         upstream = upstream.expand(len(index))
         gradients = Gradients(
             self._projector,
@@ -108,12 +114,12 @@ class Tiles:
             tile = self._logits(rows)
             parts.append(self._process(tile, rows, select_rows(saved_stats, rows), upstream[rows]))
             self._held_rows = None
-            gradients.add(tile[: len(head.views), :, : head.width], index[rows])
+            gradients.add(tile[: len(projection.views), :, : projection.width], index[rows])
         return saved_stats or join_rows(parts[::-1]), gradients.tensors
 
     def forward_scale(self) -> Tensor | None:
         """The factor under which the forward pass makes the gradients, or None if it does not."""
-        plan, head = self._plan, self._head
+        plan, projection = self._plan, self._projection
         # A shard lacks the normaliser until every tile is done, and no rows have no bound.
         if not plan.summed or plan.shard is not None or not len(plan.index):
             return None
@@ -121,7 +127,7 @@ class Tiles:
         # In half precision the waiting gradients are twice the size, so it must save something:
         # a second projection, or PyTorch's many passes over two views.
         many_passes = self._views > 1 and self._process != plan.objective.launch
-        saves = head.weight is not None and (len(self._spans) > 1 or many_passes)
+        saves = projection.weight is not None and (len(self._spans) > 1 or many_passes)
         if plan.dtype != wide and not saves:
             return None
         if plan.dtype != torch.float16:
@@ -130,7 +136,7 @@ class Tiles:
         # the trainer's scale. So take the highest at which no logit's gradient can overflow.
         if not fp16_products_reach_fp32(plan.index.device):
             return None
-        bound = plan.objective.gradient_bound(LogitBounds(head, plan.index))
+        bound = plan.objective.gradient_bound(LogitBounds(projection, plan.index))
         if bound is None:
             return None
         exponent = (plan.index.new_zeros((), dtype=wide) + bound).log2_().ceil_()

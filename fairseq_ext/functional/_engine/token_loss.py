@@ -1,18 +1,19 @@
-"""From a head and its targets to a reduced loss: what all token-level losses share."""
+"""From a projection and its targets to a reduced loss: what all token-level losses share."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from .._parallel import VocabShard, check_shards, local, shard_of
-from .autograd import not_compiled, tiled_loss
+from .autograd import tiled_loss
 from .backends import BACKENDS
-from .checks import check_choice, check_head, check_range, check_target
-from .head import Head
-from .objective import Objective
+from .checks import check_choice, check_projection, check_range, check_target
+from .objective import Objective, Stats
+from .projection import Projection
 from .targets import Targets, find_positions
 
 SMOOTH_OVER = ("all", "others")
@@ -77,71 +78,113 @@ class Options:
         return 1 - smoothing, smoothing / (vocab_size - 1)
 
 
-def localise(head: Head, shard: VocabShard | None) -> tuple[Head, VocabShard | None]:
+def localise(
+    projection: Projection, shard: VocabShard | None
+) -> tuple[Projection, VocabShard | None]:
     """Replace DTensors by their local slices, and find the shard that they imply."""
-    if head.weight is None:
-        shard = shard_of(head.views[0], "logits", shard)
+    if projection.weight is None:
+        shard = shard_of(projection.views[0], "logits", shard)
     else:
-        shard = shard_of(head.weight, "weight", shard)
-    return Head.from_tensors([local(part) for part in head.tensors]), shard
+        shard = shard_of(projection.weight, "weight", shard)
+    return Projection.from_tensors([local(part) for part in projection.tensors]), shard
 
 
 def _checked_target(
-    head: Head, names: Sequence[str], target: Tensor, shard: VocabShard | None
+    projection: Projection, names: Sequence[str], target: Tensor, shard: VocabShard | None
 ) -> Tensor:
     try:
-        check_head(head, names)
-        check_target(target, head.views[0], names[0])
+        check_projection(projection, names)
+        check_target(target, projection.views[0], names[0])
     except ValueError as problem:
         if shard is not None:
             check_shards(shard, 0, target, problem)
         raise
-    return target if shard is None else check_shards(shard, head.width, target, None)
+    return target if shard is None else check_shards(shard, projection.width, target, None)
 
 
-@not_compiled
-def token_loss(
-    make_objective: Callable[[Targets], Objective],
-    head: Head,
+@dataclass(frozen=True)
+class Positions:
+    """Of the positions in `shape`, those that a loss visits, and how many are not ignored."""
+
+    shape: torch.Size
+    index: Tensor
+    count: int
+    targets: Targets
+    shard: VocabShard | None
+
+
+def locate(
+    projection: Projection,
     names: Sequence[str],
-    target: Tensor,
+    target: Tensor | None,
     options: Options,
-    *,
     visit_ignored: bool = False,
-    frozen: Head | None = None,
-) -> dict[str, Tensor]:
-    """Return the fields of a `LossOutput`, with the sums of whatever else the objective reports.
+) -> tuple[Projection, Positions]:
+    """Check the arguments, and drop the ignored positions unless `visit_ignored` is set.
 
-    Ignored positions are dropped before the projection, unless `visit_ignored` is set.
+    `names` are what the caller calls the views. With no `target` every position counts.
     """
-    (head, shard), target = localise(head, options.shard), local(target)
-    checked = _checked_target(head, names, target, shard)
-    vocab_size = head.width if shard is None else shard.vocab_size
-    index, classes, count = find_positions(
-        checked, vocab_size, options.ignore_index, visit_ignored, target.device
-    )
+    projection, shard = localise(projection, options.shard)
+    if target is None:
+        check_projection(projection, names)
+    else:
+        checked = _checked_target(projection, names, local(target), shard)
+    shape, device = projection.views[0].shape[:-1], projection.views[0].device
+    vocab_size = projection.width if shard is None else shard.vocab_size
+    if target is None:
+        index = torch.arange(count := shape.numel(), device=device)
+        classes = torch.zeros_like(index)
+    else:
+        index, classes, count = find_positions(
+            checked, vocab_size, options.ignore_index, visit_ignored, device
+        )
     targets = Targets(
         classes,
-        head.width,
+        projection.width,
         *options.target_weights(vocab_size),
         z_loss=options.z_loss,
         start=0 if shard is None else shard.start,
         sharded=shard is not None,
         some_ignored=count < len(index),
     )
+    return projection, Positions(shape, index, count, targets, shard)
+
+
+def score(
+    objective: Objective,
+    projection: Projection,
+    positions: Positions,
+    options: Options,
+    *,
+    per_position: bool = False,
+    teachers: Sequence[Projection] = (),
+) -> Stats:
+    """The objective's values per position. Unless it is needed so, `loss` is summed already."""
     loss, report = tiled_loss(
-        make_objective(targets),
-        head,
-        index,
-        summed=options.reduction != "none",
+        objective,
+        projection,
+        positions.index,
+        summed=options.reduction != "none" and not per_position,
         backend=options.backend,
         tile_rows=options.tile_rows,
-        shard=shard,
-        frozen=frozen,
+        shard=positions.shard,
+        teachers=teachers,
     )
-    if options.reduction == "mean":
-        loss = loss / max(count, 1)
-    elif options.reduction == "none":
-        loss = loss.new_zeros(target.numel()).index_copy(0, index, loss).view(target.shape)
-    sums = {name: rows.sum() for name, rows in report.items()}
-    return {"loss": loss, "count": index.new_full((), count), **sums}
+    return {**report, "loss": loss}
+
+
+def reduce(values: Stats, positions: Positions, reduction: str, kept: int | None = None) -> Stats:
+    """The fields of a `LossOutput`, with the sums of whatever else the objective reports.
+
+    `kept` is how many positions the loss covers, if not all.
+    """
+    loss, index = values["loss"], positions.index
+    if reduction == "none":
+        loss = loss.new_zeros(positions.shape.numel()).index_copy(0, index, loss)
+        loss = loss.view(positions.shape)
+    elif loss.dim():
+        loss = loss.sum()
+    if reduction == "mean":
+        loss = loss / max(positions.count if kept is None else kept, 1)
+    sums = {name: x.sum() for name, x in values.items() if name not in ("loss", "first_loss")}
+    return {"loss": loss, "count": index.new_full((), positions.count), **sums}

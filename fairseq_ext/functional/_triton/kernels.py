@@ -2,7 +2,9 @@
 
 A row is `vectors` runs of 16 bytes, each of `VECTOR` logits; those past the last class are -inf.
 Counting in runs is what shows the compiler that every load is aligned, whatever the vocabulary.
-The formulas and the statistics are those of the objectives' `process` methods.
+A tile holds VIEWS views, of which SCORED are scored, and then TEACHERS teachers. These are known at
+compile time, so a term that is off costs nothing. The formulas and the statistics are those of
+`SoftmaxObjective.process`.
 """
 
 import inspect
@@ -14,7 +16,7 @@ import triton.language as tl
 
 
 def _kernel(function: Callable[..., None]) -> Any:
-    """Compiled once per dtype. Triton would compile again as sizes and offsets change alignment."""
+    """Left to itself, Triton would compile again as sizes and offsets change alignment."""
     names = inspect.signature(function).parameters
     varying = [name for name in names if name != "tile" and not name.isupper()]
     return triton.jit(function, do_not_specialize=varying)
@@ -54,6 +56,9 @@ def measure_softmax(
     sum_exps: tl.tensor,
     target_logits: tl.tensor,
     shifted_sums: tl.tensor,
+    soft_sum_exps: tl.tensor,
+    cooling: tl.tensor,
+    SOFT: tl.constexpr,
     LANES: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
@@ -68,6 +73,7 @@ def measure_softmax(
     lane_max = tl.full((LANES,), -3.4028234e38, tl.float32)
     lane_run = tl.zeros((LANES,), tl.int32)
     lane_sum_exp = tl.zeros((LANES,), tl.float32)
+    lane_soft = tl.zeros((LANES,), tl.float32)
     lane_sum = tl.zeros((LANES,), tl.float32)
     for start in range(0, length, LANES * VECTOR):
         runs = start + lanes
@@ -77,6 +83,9 @@ def measure_softmax(
         lane_run = tl.where(raised > lane_max, runs, lane_run)
         lane_sum_exp *= tl.exp(lane_max - raised)
         lane_sum_exp += tl.sum(tl.exp(logits - raised[:, None]), 1)
+        if SOFT:
+            lane_soft *= tl.exp((lane_max - raised) * cooling)
+            lane_soft += tl.sum(tl.exp((logits - raised[:, None]) * cooling), 1)
         lane_sum += tl.sum(tl.where(columns < width, logits - pivot, 0.0), 1)
         lane_max = raised
     max_logit = tl.max(lane_max, 0)
@@ -87,158 +96,115 @@ def measure_softmax(
     tl.store(max_logits + index, max_logit)
     tl.store(argmaxes + index, argmax.to(tl.int64))
     tl.store(sum_exps + index, tl.sum(lane_sum_exp * tl.exp(lane_max - max_logit), 0))
+    if SOFT:
+        soft_sum_exp = tl.sum(lane_soft * tl.exp((lane_max - max_logit) * cooling), 0)
+        tl.store(soft_sum_exps + index, soft_sum_exp)
     tl.store(target_logits + index, target_logit.to(tl.float32))
     shift = tl.where(max_logit > -3.4e38, pivot - max_logit, 0.0)
     tl.store(shifted_sums + index, tl.sum(lane_sum, 0) + shift * width)
 
 
-@_kernel
-def cross_entropy_gradient(
-    tile: tl.tensor,
-    vectors: tl.tensor,
-    upstreams: tl.tensor,
-    upstream_stride: tl.tensor,
-    classes: tl.tensor,
-    first_class: tl.tensor,
-    on: tl.tensor,
-    off: tl.tensor,
-    z_loss: tl.tensor,
-    max_logits: tl.tensor,
-    sum_exps: tl.tensor,
-    LANES: tl.constexpr,
-    VECTOR: tl.constexpr,
-) -> None:
-    index, length = tl.program_id(0).to(tl.int64), vectors * VECTOR
-    row = tile + index * length
-    upstream = tl.load(upstreams + index * upstream_stride)
-    target = (tl.load(classes + index) - first_class).to(tl.int32)
-    max_logit, sum_exp = tl.load(max_logits + index), tl.load(sum_exps + index)
-    factor = _softmax_factor(max_logit, sum_exp, z_loss) / sum_exp
-    for start in range(0, length, LANES * VECTOR):
-        columns = start + tl.arange(0, LANES * VECTOR)
-        gradient = tl.exp(_load(row, columns, length) - max_logit) * factor
-        _store(row, columns, length, (gradient - tl.where(columns == target, on, off)) * upstream)
+@triton.jit
+def _ensemble(
+    t: tl.tensor,
+    row: tl.tensor,
+    maxima: tl.tensor,
+    sums: tl.tensor,
+    columns: tl.tensor,
+    length: tl.tensor,
+    height: tl.tensor,
+    cooling: tl.tensor,
+    TEACHERS: tl.constexpr,
+) -> tl.tensor:
+    """The teachers' mean probabilities. The first four arguments are the first teacher's."""
+    for number in tl.static_range(1, TEACHERS):
+        step = number * height.to(tl.int64)
+        shifted = _load(row + step * length, columns, length) - tl.load(maxima + step)
+        t += tl.exp(shifted * cooling) * (1 / tl.load(sums + step))
+    return t * (1 / TEACHERS)
 
 
 @_kernel
-def measure_divergence(
+def measure_divergences(
     tile: tl.tensor,
     vectors: tl.tensor,
     height: tl.tensor,
     max_logits: tl.tensor,
     sum_exps: tl.tensor,
+    soft_sum_exps: tl.tensor,
+    cooling: tl.tensor,
     kls: tl.tensor,
     mean_gaps: tl.tensor,
+    teacher_kls: tl.tensor,
+    VIEWS: tl.constexpr,
+    SCORED: tl.constexpr,
+    TEACHERS: tl.constexpr,
     LANES: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
+    """One more read of a position's rows, now that their normalisers are known."""
     a, length = tl.program_id(0).to(tl.int64), vectors * VECTOR
-    b = a + height
-    max_a, max_b = tl.load(max_logits + a), tl.load(max_logits + b)
-    # A sum is 0 in a shard whose logits are all -inf, and at least 1 otherwise.
-    scale_a = 1 / tl.maximum(tl.load(sum_exps + a), 1.0)
-    scale_b = 1 / tl.maximum(tl.load(sum_exps + b), 1.0)
+    b, teacher = a + height, a + VIEWS * height
+    max_a = tl.load(max_logits + a)
+    if VIEWS == 2:
+        max_b = tl.load(max_logits + b)
+        # A sum is 0 in a shard whose logits are all -inf, and at least 1 otherwise.
+        scale_a = 1 / tl.maximum(tl.load(sum_exps + a), 1.0)
+        scale_b = 1 / tl.maximum(tl.load(sum_exps + b), 1.0)
+    if TEACHERS > 0:
+        row_t, maxima, sums = tile + teacher * length, max_logits + teacher, soft_sum_exps + teacher
+        max_t, sum_t = tl.load(maxima), tl.load(sums)
+        scale_t = 1 / sum_t
     kl = tl.zeros((LANES,), tl.float32)
     mean_gap = tl.zeros((LANES,), tl.float32)
     excess = tl.zeros((LANES,), tl.float32)
+    taught = tl.zeros((LANES,), tl.float32)
     block = tl.arange(0, LANES)[:, None] * VECTOR + tl.arange(0, VECTOR)[None, :]
     for start in range(0, length, LANES * VECTOR):
-        shifted_a = _load(tile + a * length, start + block, length) - max_a
-        shifted_b = _load(tile + b * length, start + block, length) - max_b
-        p, gap = tl.exp(shifted_a) * scale_a, _gap(shifted_a, shifted_b)
-        difference = p - tl.exp(shifted_b) * scale_b
-        kl += tl.sum(difference * gap, 1)
-        mean_gap += tl.sum(p * gap, 1)
-        excess += tl.sum(difference, 1)
-    row_gap, rounding = tl.sum(mean_gap, 0), tl.sum(excess, 0)
-    tl.store(kls + a, tl.sum(kl, 0) - rounding * tl.where(row_gap == float("inf"), 0.0, row_gap))
-    tl.store(mean_gaps + a, row_gap + rounding)
+        columns = start + block
+        shifted_a = _load(tile + a * length, columns, length) - max_a
+        if VIEWS == 2:
+            shifted_b = _load(tile + b * length, columns, length) - max_b
+            p, gap = tl.exp(shifted_a) * scale_a, _gap(shifted_a, shifted_b)
+            difference = p - tl.exp(shifted_b) * scale_b
+            kl += tl.sum(difference * gap, 1)
+            mean_gap += tl.sum(p * gap, 1)
+            excess += tl.sum(difference, 1)
+        if TEACHERS > 0:
+            theirs = (_load(row_t, columns, length) - max_t) * cooling
+            t = tl.exp(theirs) * scale_t
+            if TEACHERS > 1:
+                t = _ensemble(t, row_t, maxima, sums, columns, length, height, cooling, TEACHERS)
+                theirs = tl.log(tl.where(t == 0, 1.0, t))
+            gaps = _gap(theirs, shifted_a * cooling)
+            if SCORED == 2:
+                gaps += _gap(theirs, shifted_b * cooling)
+            # A class to which the teachers give no probability adds nothing.
+            taught += tl.sum(t * tl.where(t == 0, 0.0, gaps), 1)
+    if VIEWS == 2:
+        row_gap, rounding = tl.sum(mean_gap, 0), tl.sum(excess, 0)
+        finite_gap = tl.where(row_gap == float("inf"), 0.0, row_gap)
+        tl.store(kls + a, tl.sum(kl, 0) - rounding * finite_gap)
+        tl.store(mean_gaps + a, row_gap + rounding)
+    if TEACHERS > 0:
+        normalizer = sum_t if TEACHERS == 1 else 1.0
+        teacher_kl = tl.sum(taught, 0) + tl.log(tl.load(soft_sum_exps + a) / normalizer)
+        if SCORED == 2:
+            teacher_kl += tl.log(tl.load(soft_sum_exps + b) / normalizer)
+        tl.store(teacher_kls + a, teacher_kl)
 
 
 @_kernel
-def two_view_gradient(
+def write_gradient(
     tile: tl.tensor,
     vectors: tl.tensor,
-    upstreams: tl.tensor,
-    upstream_stride: tl.tensor,
-    classes: tl.tensor,
-    first_class: tl.tensor,
-    on: tl.tensor,
-    off: tl.tensor,
-    z_loss: tl.tensor,
+    height: tl.tensor,
     max_logits: tl.tensor,
     sum_exps: tl.tensor,
-    height: tl.tensor,
+    soft_sum_exps: tl.tensor,
+    cooling: tl.tensor,
     kls: tl.tensor,
     mean_gaps: tl.tensor,
-    scored: tl.tensor,
-    kl_weight: tl.tensor,
-    LANES: tl.constexpr,
-    VECTOR: tl.constexpr,
-) -> None:
-    a, length = tl.program_id(0).to(tl.int64), vectors * VECTOR
-    b = a + height
-    upstream, target_class = tl.load(upstreams + a * upstream_stride), tl.load(classes + a)
-    target = (target_class - first_class).to(tl.int32)
-    max_a, max_b = tl.load(max_logits + a), tl.load(max_logits + b)
-    sum_a, sum_b = tl.load(sum_exps + a), tl.load(sum_exps + b)
-    scale_a, scale_b = 1 / sum_a, 1 / sum_b
-    hard_a = tl.where((target_class >= 0) & (scored > 0), 1.0, 0.0)
-    hard_b = tl.where((target_class >= 0) & (scored > 1), 1.0, 0.0)
-    mean_gap_a = tl.load(mean_gaps + a)
-    mean_gap_b = mean_gap_a - tl.load(kls + a)
-    factor_a = hard_a * _softmax_factor(max_a, sum_a, z_loss) - kl_weight * mean_gap_a
-    factor_b = hard_b * _softmax_factor(max_b, sum_b, z_loss) + kl_weight * mean_gap_b
-    for start in range(0, length, LANES * VECTOR):
-        columns = start + tl.arange(0, LANES * VECTOR)
-        shifted_a = _load(tile + a * length, columns, length) - max_a
-        shifted_b = _load(tile + b * length, columns, length) - max_b
-        p, q = tl.exp(shifted_a) * scale_a, tl.exp(shifted_b) * scale_b
-        gap, excess = kl_weight * _gap(shifted_a, shifted_b), kl_weight * (p - q)
-        wanted = tl.where(columns == target, on, off)
-        gradient_a = p * (factor_a + gap) + excess - hard_a * wanted
-        gradient_b = q * (factor_b - gap) - excess - hard_b * wanted
-        _store(tile + a * length, columns, length, gradient_a * upstream)
-        _store(tile + b * length, columns, length, gradient_b * upstream)
-
-
-@_kernel
-def measure_distillation(
-    tile: tl.tensor,
-    vectors: tl.tensor,
-    height: tl.tensor,
-    max_logits: tl.tensor,
-    soft_sum_exps: tl.tensor,
-    kls: tl.tensor,
-    inverse_temperature: tl.tensor,
-    LANES: tl.constexpr,
-    VECTOR: tl.constexpr,
-) -> None:
-    student, length = tl.program_id(0).to(tl.int64), vectors * VECTOR
-    teacher = student + height
-    max_s, max_t = tl.load(max_logits + student), tl.load(max_logits + teacher)
-    lane_s = tl.zeros((LANES,), tl.float32)
-    lane_t = tl.zeros((LANES,), tl.float32)
-    lane_gap = tl.zeros((LANES,), tl.float32)
-    block = tl.arange(0, LANES)[:, None] * VECTOR + tl.arange(0, VECTOR)[None, :]
-    for start in range(0, length, LANES * VECTOR):
-        s = (_load(tile + student * length, start + block, length) - max_s) * inverse_temperature
-        t = (_load(tile + teacher * length, start + block, length) - max_t) * inverse_temperature
-        exp_t = tl.exp(t)
-        lane_s += tl.sum(tl.exp(s), 1)
-        lane_t += tl.sum(exp_t, 1)
-        # A class to which the teacher gives -inf adds nothing.
-        lane_gap += tl.sum(exp_t * tl.where(exp_t == 0, 0.0, _gap(t, s)), 1)
-    sum_s, sum_t = tl.sum(lane_s, 0), tl.sum(lane_t, 0)
-    tl.store(soft_sum_exps + student, sum_s)
-    tl.store(soft_sum_exps + teacher, sum_t)
-    tl.store(kls + student, tl.sum(lane_gap, 0) / sum_t + tl.log(sum_s / sum_t))
-
-
-@_kernel
-def distillation_gradient(
-    tile: tl.tensor,
-    vectors: tl.tensor,
     upstreams: tl.tensor,
     upstream_stride: tl.tensor,
     classes: tl.tensor,
@@ -246,29 +212,56 @@ def distillation_gradient(
     on: tl.tensor,
     off: tl.tensor,
     z_loss: tl.tensor,
-    max_logits: tl.tensor,
-    sum_exps: tl.tensor,
-    height: tl.tensor,
-    soft_sum_exps: tl.tensor,
-    alpha: tl.tensor,
-    inverse_temperature: tl.tensor,
+    target_weight: tl.tensor,
+    kl_weight: tl.tensor,
+    pull_weight: tl.tensor,
+    VIEWS: tl.constexpr,
+    SCORED: tl.constexpr,
+    TEACHERS: tl.constexpr,
     LANES: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    student, length = tl.program_id(0).to(tl.int64), vectors * VECTOR
-    teacher = student + height
-    upstream = tl.load(upstreams + student * upstream_stride)
-    target = (tl.load(classes + student) - first_class).to(tl.int32)
-    max_s, max_t = tl.load(max_logits + student), tl.load(max_logits + teacher)
-    sum_exp = tl.load(sum_exps + student)
-    factor = _softmax_factor(max_s, sum_exp, z_loss) / sum_exp
-    factor_s = alpha / (inverse_temperature * tl.load(soft_sum_exps + student))
-    factor_t = alpha / (inverse_temperature * tl.load(soft_sum_exps + teacher))
+    """Overwrite a position's views with their gradients."""
+    a, length = tl.program_id(0).to(tl.int64), vectors * VECTOR
+    b, teacher = a + height, a + VIEWS * height
+    upstream, target_class = tl.load(upstreams + a * upstream_stride), tl.load(classes + a)
+    target = (target_class - first_class).to(tl.int32)
+    hard_a = tl.where((target_class >= 0) & (SCORED > 0), target_weight, 0.0)
+    max_a, sum_a = tl.load(max_logits + a), tl.load(sum_exps + a)
+    scale_a, factor_a = 1 / sum_a, hard_a * _softmax_factor(max_a, sum_a, z_loss)
+    if VIEWS == 2:
+        hard_b = hard_a if SCORED == 2 else 0.0
+        max_b, sum_b = tl.load(max_logits + b), tl.load(sum_exps + b)
+        scale_b, factor_b = 1 / sum_b, hard_b * _softmax_factor(max_b, sum_b, z_loss)
+        mean_gap = tl.load(mean_gaps + a)
+        factor_a -= kl_weight * mean_gap
+        factor_b += kl_weight * (mean_gap - tl.load(kls + a))
+    if TEACHERS > 0:
+        row_t, maxima, sums = tile + teacher * length, max_logits + teacher, soft_sum_exps + teacher
+        max_t, scale_t = tl.load(maxima), 1 / tl.load(sums)
+        pull, soft_a = tl.where(target_class >= 0, pull_weight, 0.0), 1 / tl.load(soft_sum_exps + a)
+        if SCORED == 2:
+            soft_b = 1 / tl.load(soft_sum_exps + b)
     for start in range(0, length, LANES * VECTOR):
         columns = start + tl.arange(0, LANES * VECTOR)
-        s = _load(tile + student * length, columns, length) - max_s
-        t = _load(tile + teacher * length, columns, length) - max_t
-        hard = tl.exp(s) * factor - tl.where(columns == target, on, off)
-        soft = tl.exp(s * inverse_temperature) * factor_s
-        soft -= tl.exp(t * inverse_temperature) * factor_t
-        _store(tile + student * length, columns, length, ((1 - alpha) * hard + soft) * upstream)
+        wanted = tl.where(columns == target, on, off)
+        shifted_a = _load(tile + a * length, columns, length) - max_a
+        p = tl.exp(shifted_a) * scale_a
+        if VIEWS == 2:
+            shifted_b = _load(tile + b * length, columns, length) - max_b
+            q = tl.exp(shifted_b) * scale_b
+            gap, excess = kl_weight * _gap(shifted_a, shifted_b), kl_weight * (p - q)
+            gradient_a = p * (factor_a + gap) + excess - hard_a * wanted
+            gradient_b = q * (factor_b - gap) - excess - hard_b * wanted
+        else:
+            gradient_a = p * factor_a - hard_a * wanted
+        if TEACHERS > 0:
+            t = tl.exp((_load(row_t, columns, length) - max_t) * cooling) * scale_t
+            if TEACHERS > 1:
+                t = _ensemble(t, row_t, maxima, sums, columns, length, height, cooling, TEACHERS)
+            gradient_a += pull * (tl.exp(shifted_a * cooling) * soft_a - t)
+            if SCORED == 2:
+                gradient_b += pull * (tl.exp(shifted_b * cooling) * soft_b - t)
+        _store(tile + a * length, columns, length, gradient_a * upstream)
+        if VIEWS == 2:
+            _store(tile + b * length, columns, length, gradient_b * upstream)

@@ -1,15 +1,13 @@
-"""From a tile, `[views, rows, columns]`, and its statistics to the kernels' arguments."""
+"""From a tile, `[views + teachers, rows, columns]`, to the kernels' arguments."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from .._engine import Stats, Targets
 
 # Each thread has two 16-byte loads in flight per view. One shape serves every vocabulary, so the
 # kernel that passed the first-use check is the only one that runs.
@@ -32,87 +30,65 @@ def _launch(name: str, programs: int, tile: Tensor, *arguments: Any) -> None:
         )
 
 
-def _per_row(tile: Tensor, *shape: int) -> Tensor:
-    return tile.new_empty((*shape, tile.shape[1]), dtype=torch.float32)
+class Kernels(NamedTuple):
+    """The kernels of one mix of views and teachers."""
 
+    views: int
+    scored: int
+    teachers: int
+    temperature: float
 
-def measure_softmax(tile: Tensor, targets: Targets, rows: slice, scored: int) -> Stats:
-    views, height, _ = tile.shape
-    max_logit, sum_exp, target_logit, shifted_sum = _per_row(tile, 4, views)
-    argmax = torch.empty_like(max_logit, dtype=torch.long)
-    inputs = (height, targets.width, targets.columns[rows])
-    outputs = (max_logit, argmax, sum_exp, target_logit, shifted_sum)
-    _launch("measure_softmax", views * height, tile, *inputs, *outputs)
-    return {
-        "max_logit": max_logit,
-        "argmax": argmax,
-        "target_logit": target_logit[:scored],
-        **({"shifted_sum": shifted_sum[:scored]} if targets.off else {}),
-        "sum_exp": sum_exp,
-    }
+    def measure(self, tile: Tensor, width: int, target_columns: Tensor) -> dict[str, Tensor]:
+        """The softmax's statistics for every view and teacher, and the divergences per position."""
+        planes, height, _ = tile.shape
+        per_plane = tile.new_empty((5, planes, height), dtype=torch.float32)
+        max_logit, sum_exp, target_logit, shifted_sum, soft_sum_exp = per_plane
+        argmax = torch.empty_like(max_logit, dtype=torch.long)
+        stats = {
+            "max_logit": max_logit,
+            "argmax": argmax,
+            "sum_exp": sum_exp,
+            "target_logit": target_logit,
+            "shifted_sum": shifted_sum,
+        }
+        cooling, soft = 1 / self.temperature, self.teachers > 0
+        outputs = (*stats.values(), soft_sum_exp, cooling, soft)
+        _launch("measure_softmax", planes * height, tile, height, width, target_columns, *outputs)
+        if planes == 1:
+            return stats
+        kl, mean_gap, teacher_kl = tile.new_empty((3, height), dtype=torch.float32)
+        inputs = (height, max_logit, sum_exp, soft_sum_exp, cooling)
+        _launch("measure_divergences", height, tile, *inputs, kl, mean_gap, teacher_kl, *self[:3])
+        if self.views == 2:
+            stats.update(kl=kl, mean_gap=mean_gap)
+        if self.teachers:
+            stats.update(soft_sum_exp=soft_sum_exp, teacher_kl=teacher_kl)
+        return stats
 
+    def write_gradient(
+        self,
+        tile: Tensor,
+        stats: Mapping[str, Tensor],
+        upstream: Tensor,
+        classes: Tensor,
+        first_class: int,
+        smoothing: tuple[float, float, float],
+        weights: tuple[float, float, float],
+    ) -> None:
+        """Overwrite the views.
 
-def measure_two_views(tile: Tensor, targets: Targets, rows: slice, scored: int) -> Stats:
-    stats, height = measure_softmax(tile, targets, rows, scored), tile.shape[1]
-    kl, mean_gap = _per_row(tile, 2)
-    inputs = (height, stats["max_logit"], stats["sum_exp"])
-    _launch("measure_divergence", height, tile, *inputs, kl, mean_gap)
-    return {**stats, "mean_gap": mean_gap, "kl": kl}
-
-
-def measure_distillation(tile: Tensor, targets: Targets, rows: slice, temperature: float) -> Stats:
-    stats, height = measure_softmax(tile, targets, rows, 1), tile.shape[1]
-    sums, kl = _per_row(tile, 2), _per_row(tile)
-    arguments = (height, stats["max_logit"], sums, kl, 1 / temperature)
-    _launch("measure_distillation", height, tile, *arguments)
-    return {**stats, "sum_exp": stats["sum_exp"][:1], "soft_sum_exp": sums, "kl": kl}
-
-
-def _gradient(
-    name: str,
-    tile: Tensor,
-    targets: Targets,
-    rows: slice,
-    stats: Stats,
-    upstream: Tensor,
-    *own: Any,
-) -> None:
-    """Overwrite the tile. Every gradient kernel starts with the cross-entropy's arguments."""
-    smoothing = map(float, (targets.on, targets.off, targets.z_loss))
-    arguments = (
-        *(upstream, upstream.stride(0), targets.classes[rows], targets.start, *smoothing),
-        *(stats["max_logit"].contiguous(), stats["sum_exp"].contiguous(), *own),
-    )
-    _launch(name, tile.shape[1], tile, *arguments)
-
-
-def cross_entropy_gradient(
-    tile: Tensor, targets: Targets, rows: slice, stats: Stats, upstream: Tensor
-) -> None:
-    _gradient("cross_entropy_gradient", tile, targets, rows, stats, upstream)
-
-
-def two_view_gradient(
-    tile: Tensor,
-    targets: Targets,
-    rows: slice,
-    stats: Stats,
-    upstream: Tensor,
-    scored: int,
-    kl_weight: float,
-) -> None:
-    own = (tile.shape[1], stats["kl"], stats["mean_gap"], scored, float(kl_weight))
-    _gradient("two_view_gradient", tile, targets, rows, stats, upstream, *own)
-
-
-def distillation_gradient(
-    tile: Tensor,
-    targets: Targets,
-    rows: slice,
-    stats: Stats,
-    upstream: Tensor,
-    alpha: float,
-    temperature: float,
-) -> None:
-    own = (tile.shape[1], stats["soft_sum_exp"].contiguous(), float(alpha), 1 / temperature)
-    _gradient("distillation_gradient", tile, targets, rows, stats, upstream, *own)
+        Args:
+            smoothing: the target's probability, each other class's, and the z-loss.
+            weights: those of the cross-entropy, of the views' KL, and of s - t for the teachers.
+        """
+        max_logit = stats["max_logit"].contiguous()
+        # The kernel never reads the statistics of a term that is off.
+        sum_exp, soft_sum_exp, kl, mean_gap = (
+            stats.get(name, max_logit).contiguous()
+            for name in ("sum_exp", "soft_sum_exp", "kl", "mean_gap")
+        )
+        height = tile.shape[1]
+        measured = (height, max_logit, sum_exp, soft_sum_exp, 1 / self.temperature, kl, mean_gap)
+        given = (upstream, upstream.stride(0), classes, first_class)
+        numbers = map(float, (*smoothing, *weights))
+        _launch("write_gradient", height, tile, *measured, *given, *numbers, *self[:3])

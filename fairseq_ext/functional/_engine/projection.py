@@ -25,7 +25,7 @@ def _autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 
 @dataclass(frozen=True)
-class Head:
+class Projection:
     """One or more views of the same positions, and the linear map that makes their logits.
 
     With no `weight`, the views are the logits themselves.
@@ -40,7 +40,7 @@ class Head:
         return (*self.views, self.weight, self.bias)
 
     @classmethod
-    def from_tensors(cls, tensors: Sequence[Any]) -> Head:
+    def from_tensors(cls, tensors: Sequence[Any]) -> Projection:
         *views, weight, bias = tensors
         return cls(tuple(views), weight, bias)
 
@@ -49,10 +49,10 @@ class Head:
         """The number of logits per position on this rank."""
         return self.views[0].shape[-1] if self.weight is None else self.weight.shape[0]
 
-    def map_views(self, change: Callable[[Tensor], Tensor]) -> Head:
-        return Head(tuple(map(change, self.views)), self.weight, self.bias)
+    def map_views(self, change: Callable[[Tensor], Tensor]) -> Projection:
+        return Projection(tuple(map(change, self.views)), self.weight, self.bias)
 
-    def flattened(self) -> Head:
+    def flattened(self) -> Projection:
         return self.map_views(lambda view: view.reshape(view.shape[:-1].numel(), view.shape[-1]))
 
     def logit_dtype(self) -> torch.dtype:
@@ -64,17 +64,17 @@ class Head:
 
 
 class LogitBounds:
-    """What is known of a flattened head's fp16 logits before any is made: |h·w| ≤ ‖h‖ ‖w‖.
+    """What is known of a flattened projection's fp16 logits before any is made: |h·w| ≤ ‖h‖ ‖w‖.
 
     Only the positions in `index` count, since the others may hold anything.
     """
 
-    def __init__(self, head: Head, index: Tensor) -> None:
-        self._head, self._index = head, index
+    def __init__(self, projection: Projection, index: Tensor) -> None:
+        self._projection, self._index = projection, index
 
     @cached_property
     def _weight_norm(self) -> Tensor:
-        return torch.linalg.vector_norm(self._head.weight, dim=-1, dtype=torch.float32).max()
+        return torch.linalg.vector_norm(self._projection.weight, dim=-1, dtype=torch.float32).max()
 
     def _largest_product(self, rows: Tensor) -> Tensor:
         norms = torch.linalg.vector_norm(rows, dim=-1, dtype=torch.float32)
@@ -83,14 +83,14 @@ class LogitBounds:
     @cached_property
     def log_normalizer(self) -> Tensor:
         """At least the magnitude of every logsumexp."""
-        head = self._head
-        bound = torch.stack([self._largest_product(view) for view in head.views]).max()
+        projection = self._projection
+        bound = torch.stack([self._largest_product(view) for view in projection.views]).max()
         # The highest bias, not the largest: a class may be masked with -inf.
-        offset = 0 if head.bias is None else head.bias.max().abs()
-        return bound + offset + math.log(head.width)
+        offset = 0 if projection.bias is None else projection.bias.max().abs()
+        return bound + offset + math.log(projection.width)
 
     @cached_property
     def gap(self) -> Tensor:
         """At least the difference between two views' logits, their rounding included."""
-        a, b = self._head.views
+        a, b = self._projection.views
         return self._largest_product(a.float() - b) + self.log_normalizer * 2**-9

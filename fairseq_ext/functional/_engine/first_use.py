@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from .._engine import Objective
+from .objective import Objective
 
 _ROWS = 4
-_passed: set[tuple[type, torch.device, torch.dtype]] = set()
+_passed: set[tuple[type, tuple[int, ...], torch.device, torch.dtype]] = set()
 _failed: set[torch.device] = set()
 
 
@@ -21,7 +19,7 @@ def kernels_agree(objective: Objective, like: Tensor, width: int) -> bool:
 
     A failure rules out every kernel on that device, with one warning.
     """
-    key = (type(objective), like.device, like.dtype)
+    key = (type(objective), objective.variant, like.device, like.dtype)
     if like.device not in _failed and key not in _passed:
         try:
             problem = _mismatch(objective, like, width)
@@ -59,7 +57,7 @@ def _mismatch(objective: Objective, like: Tensor, width: int) -> str | None:
     expected, found = results
     for name, wanted in expected.items():
         if not _agree(found[name], wanted, floor=1e-7 if name == "gradient" else 1e-4):
-            return f"they give another {name} for {type(objective).__name__} in {like.dtype}"
+            return f"they give another {name} in {like.dtype}"
     return None
 
 
