@@ -46,7 +46,7 @@ gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 recipes: $(READY)
-	WRITE_RECIPES=1 $(BIN)/python -m pytest --all tests/recipes
+	$(BIN)/python -m pytest --all tests/recipes
 
 check-installs: $(READY)
 	$(PIP_INSTALL) uv

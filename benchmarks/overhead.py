@@ -26,17 +26,18 @@ def running_statistics(multi30k: Path) -> str:
     spent: Counter[str] = Counter()
 
     def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
             started = time.perf_counter_ns()
-            result = function(*args)
+            result = function(*args, **kwargs)
             spent[name] += time.perf_counter_ns() - started
             return result
 
         return call
 
-    monitor = criterion._run_update
-    criterion._run_update = lambda trainer, update: monitor(trainer, timed("bare", update))
-    criterion._encode = timed("declared", criterion._encode)
+    hooks, reporter = criterion._hooks, criterion._reporter
+    monitor = hooks.monitor
+    hooks.monitor = lambda trainer, update: monitor(trainer, timed("bare", update))
+    reporter.output = timed("declared", reporter.output)
     task.reduce_metrics = timed("declared", task.reduce_metrics)
     for _ in range(UPDATES):
         timed("update", run)()

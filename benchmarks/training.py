@@ -72,7 +72,7 @@ def fp16_curves(multi30k: Path) -> str:
     runs: dict[str, tuple[object, ...]] = {
         "stock": (STOCK,),
         "fused": (FUSED, kernels),
-        "plain R3F": ("plain_r3f", r3f, "--user-dir", Path(__file__).parent / "plain_r3f"),
+        "plain R3F": ("plain_terms", r3f, "--user-dir", Path(__file__).parent / "plain_terms"),
         "fused R3F": ("label_smoothed_cross_entropy_r3f", r3f, kernels),
     }
     interpreter = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}

@@ -1,5 +1,6 @@
 """The manual is true: its commands and snippets run, its links lead somewhere, its flags exist."""
 
+import ast
 import dataclasses
 import importlib
 import logging
@@ -18,9 +19,9 @@ from types import SimpleNamespace
 import pytest
 from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
 
-import fairseq_ext.criterions  # noqa: F401
 from examples import commands
 from fairseq_ext.compat.imports import Overlay
+from fairseq_ext.criterions import Criterion, CriterionConfig
 from tests.support.commands import ROOT, TRANSFORMER, USER_DIR
 from tests.support.models import LSTM, MASKED_LM, assert_same_loss, build
 from tests.support.processes import assert_success, launch
@@ -187,3 +188,27 @@ def test_a_page_lists_its_dataclass(name):
         for field in dataclasses.fields(CRITERION_DATACLASS_REGISTRY[name])
         if "help" in field.metadata
     }
+
+
+def test_the_built_in_criterions_use_only_what_the_manual_documents():
+    manual = "".join((ROOT / f"docs/{x}.md").read_text() for x in ("own-criterion", "functional"))
+    base = Criterion(CriterionConfig(), None)
+    private = {name for name in {*vars(base), *vars(Criterion)} if re.match("_[a-z]", name)}
+    package = ROOT / "fairseq_ext/criterions"
+    # What is left is the base class, and the helpers that declare and parse flags.
+    of_the_base = ("__init__.py", "_base.py", "_flags.py", "_monitor.py", "_overridable.py")
+    files = [path for path in package.rglob("*.py") if path.name not in of_the_base]
+    assert len(files) > 15
+    for path in files:
+        parent = ".".join(path.relative_to(ROOT).parts[:-1])
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute):
+                assert node.attr not in private, (path, node.attr)
+                if node.attr in vars(Criterion) and not node.attr.startswith("_"):
+                    assert node.attr in manual, (path, node.attr)
+            if isinstance(node, ast.ImportFrom) and node.level:
+                source = importlib.import_module("." * node.level + (node.module or ""), parent)
+                if re.search(r"\.criterions\.(_flags|likelihoods|terms)", source.__name__):
+                    continue
+                for name in {alias.name for alias in node.names} - {"likelihoods"}:
+                    assert name in source.__all__ and re.search(rf"`{name}\b", manual), (path, name)

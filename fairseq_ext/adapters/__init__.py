@@ -1,4 +1,8 @@
-"""Private. The only code that knows the insides of fairseq's models and trainer."""
+"""Private. The only code that knows the insides of fairseq.
+
+`model` unwraps and loads models, `batches` makes two views or chunks of a batch, `heads` runs a
+model up to its projection, and `trainer` hooks into the training loop.
+"""
 
 # Importing fairseq registers the criterions, which need this package's modules whole.
 import fairseq  # noqa: F401

@@ -1,1 +1,1 @@
-"""Private. From a labelled table to predictions: import-hf, prepare and predict."""
+"""Private. From a labelled table to predictions: `prepare` and `predict`."""

@@ -10,8 +10,7 @@ import torch
 from fairseq.data import encoders
 from torch import Tensor
 
-from ..adapters.checkpoints import Trained
-from ..adapters.classes import class_names, positive_class
+from ..adapters.model import Trained, class_names
 from ..files import InputError
 from ..files.manifest import read_manifest
 from .tokenisers import Tokeniser, dictionary_tokeniser, hugging_face_tokeniser, words
@@ -43,7 +42,7 @@ class Classifier:
         self.outputs: int = self._cfg.num_classes
         self.max_positions: int = self._cfg.max_positions
         chosen = getattr(cfg.criterion, "positive_label", None)
-        self.positive = None if self.labels is None else positive_class(self.labels, chosen)
+        self.positive = None if self.labels is None else self.labels.positive(chosen)
         self._tokenise = self._tokeniser(cfg, data, pretrained)
         self.model = trained.model.to(device)
 

@@ -82,7 +82,7 @@ def _repairs() -> str:
 
 
 def _patches() -> str:
-    from ..adapters.patches import PATCHES
+    from ..adapters.trainer import PATCHES
 
     width = max(len(patch.target) for patch in PATCHES)
     rows = (f"\n           {patch.target:{width}}  {patch.purpose}" for patch in PATCHES)

@@ -14,8 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..adapters import stored
-from ..adapters.checkpoints import read_raw
+from ..adapters.model import KEY, read_raw
 from ..files import InputError
 from ..files.atomic import atomic_file
 
@@ -76,7 +75,7 @@ def _check_alike(first: State, other: State, names: tuple[Path, Path]) -> None:
 
 
 def _description(state: State) -> State:
-    digests = state.get("extra_state", {}).get(stored.KEY, {}).get("dictionaries", {})
+    digests = state.get("extra_state", {}).get(KEY, {}).get("dictionaries", {})
     settings = {k: v for k, v in _config(state, "model").items() if _MEANING.search(k)}
     return {
         "shapes": {name: f"of shape {list(x.shape)}" for name, x in _tensors(state).items()},

@@ -9,8 +9,7 @@ from typing import Any
 from fairseq.models.bart import BARTModel
 from fairseq.models.roberta import RobertaModel
 
-from ..adapters.checkpoints import Trained
-from ..adapters.classes import class_names
+from ..adapters.model import Trained, class_names
 from ..files import InputError
 from ..files.atomic import atomic_folder
 from ..files.manifest import read_manifest

@@ -1,24 +1,27 @@
 """The registered criterions, and the base on which to write more."""
 
-from ..adapters import patches as _patches
 from ..adapters.heads import Head
+from ..adapters.model import Teacher, check_vocabulary, class_names
 from ..adapters.protocols import Model, Sample, Task
-from ..adapters.step import Step
-from . import (  # noqa: F401
-    _contrastive,
-    _cross_entropy,
-    _distillation,
-    _label_smoothed,
-    _masked_lm,
-    _r3f,
-    _rdrop,
-    _sentence_prediction,
-    _weighted_model_loss,
-    _with_alignment,
-    _with_ctc,
-)
+from ..adapters.trainer import Noise, Step, apply_patches
 from ._base import Criterion, CriterionConfig
 
-__all__ = ["Criterion", "CriterionConfig", "Head", "Model", "Sample", "Step", "Task"]
+# isort: split
+# The built-in criterions import the names above from here, as a user's would.
+from . import _contrastive, _registered, _weighted_model_loss  # noqa: F401
 
-_patches.apply()
+__all__ = [
+    "Criterion",
+    "CriterionConfig",
+    "Head",
+    "Model",
+    "Noise",
+    "Sample",
+    "Step",
+    "Task",
+    "Teacher",
+    "check_vocabulary",
+    "class_names",
+]
+
+apply_patches()

@@ -3,23 +3,25 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any, ClassVar
 
+import torch
 from fairseq.criterions import FairseqCriterion
 from fairseq.dataclass import FairseqDataclass
 from omegaconf import II
 from torch import Tensor
 
 from .. import metrics
-from ..adapters import trainer
-from ..adapters.heads import Head, HeadReader
+from ..adapters.batches import BatchLayout, NoiseFunction, encode_in_chunks, split_views, two_views
+from ..adapters.heads import Head, HeadOptions, HeadReader
+from ..adapters.model import inside_forward, unwrap, weights
 from ..adapters.protocols import Model, Sample, Task
-from ..adapters.step import Step
-from ..adapters.wrappers import inside_forward
+from ..adapters.trainer import Step, TrainerHooks, num_updates
 from ..metrics import Mean, Statistic
 from ._flags import check_flags, flag, within
 from ._monitor import Monitor
-from ._names import GivesWay, overridable, overridable_method
+from ._overridable import OverridableNames, overridable, overridable_method
 
 Values = dict[str, Any]
 
@@ -37,29 +39,39 @@ class CriterionConfig(FairseqDataclass):
     classification_head_name: Any = II("criterion._name")
 
 
-class Criterion(GivesWay, FairseqCriterion):
+class Criterion(OverridableNames, FairseqCriterion):
     """Subclass this, implement `compute`, and declare what to log in `statistics`.
 
     The base keeps gradients synchronised, ignores dummy batches, and reduces the statistics
     exactly over micro-batches, ranks and the validation set.
     """
 
-    statistics: ClassVar[Sequence[Statistic]] = (Mean("loss"),)
+    statistics: Sequence[Statistic] = (Mean("loss"),)
+    communicates: bool = True
+    """Whether `compute` may start a collective. If so, no rank can skip a batch alone."""
+    dynamic_graph: bool = False
+    """Whether a batch may leave parameters unused, or run the model more than once."""
+    obstacle_to_sharding: str | None = None
+    """Why --ddp-backend fully_sharded must be refused, if it must."""
     padding_idx: int
+    # The trainer calls `reduce_metrics` on the class, but `__init__` may have added statistics.
+    _statistics_in_use: ClassVar[Sequence[Statistic] | None] = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         metrics.check_declared(cls.__name__, cls.statistics)
+        cls._statistics_in_use = None
 
     def __init__(self, cfg: CriterionConfig, task: Task) -> None:
         super().__init__(task)
         check_flags(_config_class(type(self)), cfg)
         self.cfg: Any = cfg
         self._reporter = metrics.Reporter(partial(getattr, self, "statistics"))
-        self._seam = seam = trainer.Seam(self._reporter)
-        self._heads = HeadReader(task)
+        self._hooks = hooks = TrainerHooks(self._reporter)
+        self._layout = BatchLayout()
+        self._heads = HeadReader(task, self._layout)
         if cfg.running_statistics:
-            seam.observers.append(Monitor(cfg.running_keys, cfg.running_window, seam))
+            hooks.monitor = Monitor(cfg.running_keys, cfg.running_window, hooks).run
 
     def compute(self, model: Model, sample: Sample) -> Values:
         """Return `loss`, summed over the batch, its `sample_size`, and the statistics' values.
@@ -69,18 +81,40 @@ class Criterion(GivesWay, FairseqCriterion):
         """
         raise NotImplementedError(f"{type(self).__name__} must implement compute(model, sample)")
 
+    def compute_unreduced(self, model: Model, sample: Sample) -> Values:
+        """For a task that passes `reduce=False`. Its `loss` is handed on as it is."""
+        return self.compute(model, sample)
+
+    def around_update(self, update: Callable[[], Any]) -> Any:
+        """Call `update`, a whole update of the trainer, and return its result: None if skipped."""
+        return update()
+
     @overridable
     def step(self) -> Step:
         """Where in the run this call is."""
-        return self._seam.step
+        return self._hooks.step
 
     @overridable_method
-    def head(self, model: Model, sample: Sample, *, ignore_prefix_size: int = 0) -> Head:
+    def head(
+        self,
+        model: Model,
+        sample: Sample,
+        *,
+        ignore_prefix_size: int = 0,
+        masked_lm: bool = False,
+        logits: bool = False,
+        read: Callable[[Any], Any] | None = None,
+    ) -> Head:
         """Run the model on the batch, up to its projection onto the vocabulary where that is safe.
 
-        `ignore_prefix_size` leaves out the first positions of each target.
+        Args:
+            ignore_prefix_size: leave out the first positions of each target.
+            masked_lm: score the model's first output, and not its `get_normalized_probs`.
+            logits: if the head is not fused, give logits instead of log-probabilities.
+            read: is given the model's output, and may use its logits, which ends the fusing.
         """
-        return self._heads(model, sample, ignore_prefix_size, lockstep=self._seam.lockstep)[0]
+        options = HeadOptions(ignore_prefix_size, masked_lm, logits, read)
+        return self._heads(model, sample, options)[0]
 
     def twin_heads(
         self,
@@ -88,59 +122,94 @@ class Criterion(GivesWay, FairseqCriterion):
         sample: Sample,
         *,
         ignore_prefix_size: int = 0,
-        noise: Callable[[Tensor], Tensor] | None = None,
+        masked_lm: bool = False,
+        logits: bool = False,
+        read: Callable[[Any], Any] | None = None,
+        noise: NoiseFunction | None = None,
+        separate: bool = False,
     ) -> tuple[Head, Head]:
         """Two heads of the same batch that differ in their `features`, by dropout and `noise`.
 
         `noise(x)` is added to the second view's input embeddings, or floating-point input, `x`.
+        They come from one pass over a doubled batch, unless `separate` or `read` asks for two, so
+        that each has its own `output`. The other arguments are those of `head`.
         """
-        first, second = self._heads(
-            model, sample, ignore_prefix_size, twins=True, noise=noise, lockstep=self._seam.lockstep
-        )
+        options = HeadOptions(ignore_prefix_size, masked_lm, logits, read)
+        first, second = self._heads(model, sample, options, views=2, noise=noise, separate=separate)
         return first, second
+
+    def twin_outputs(
+        self,
+        model: Model,
+        sample: Sample,
+        run: Callable[[Sample], Tensor],
+        *,
+        noise: NoiseFunction | None = None,
+        separate: bool = False,
+        detach: bool = False,
+    ) -> tuple[Tensor, ...]:
+        """As `twin_heads`, for any batch-first result of `run(net_input)`.
+
+        With `detach`, no gradient reaches the noised embeddings.
+        """
+        net_input, sentences = sample["net_input"], _batch_sizes(sample)["nsentences"]
+        results = []
+        for inputs in two_views(
+            model, net_input, sentences, self._layout, noise, detach=detach, separate=separate
+        ):
+            with inputs() as changed:
+                results.append(run(changed))
+        return split_views(results)
+
+    def chunked_outputs(self, model: Model, sample: Sample, size: int) -> list[Any]:
+        """The model's output for each `size` sentences. The backward pass runs each chunk again."""
+        sentences = _batch_sizes(sample)["nsentences"]
+        return encode_in_chunks(model, sample["net_input"], sentences, size, self._layout)
 
     @staticmethod
     def num_updates(model: Model) -> int:
         """`self.step.num_updates`, for code that has the model but no criterion."""
-        return trainer.num_updates(model)
+        return num_updates(model)
 
     def forward(
         self, model: Model, sample: Sample, reduce: bool = True
     ) -> tuple[Tensor, Any, Values]:
+        if type(self)._statistics_in_use is not self.statistics:
+            metrics.check_declared(type(self).__name__, self.statistics)
+            type(self)._statistics_in_use = self.statistics
         if not sample:
             # fairseq-validate hands a rank that has run out of batches an empty one.
             return Tensor([0]).sum(), 0, {}
-        values = batch_sizes(sample)
+        values, hooks = _batch_sizes(sample), self._hooks
 
         def compute_loss(unwrapped: Model) -> Tensor:
-            values.update((self.compute if reduce else self._unreduced)(unwrapped, sample))
+            values.update((self.compute if reduce else self.compute_unreduced)(unwrapped, sample))
             if "loss" not in values or "sample_size" not in values:
                 raise ValueError(
                     f"{type(self).__name__}.compute must return 'loss' and 'sample_size', "
                     f"got: {', '.join(values)}"
                 )
-            return values["loss"].sum() if reduce else values["loss"]
+            loss = values["loss"].sum() if reduce else values["loss"]
+            if self.dynamic_graph and torch.is_grad_enabled() and not loss.requires_grad:
+                # A batch with nothing to learn must still take part in the backward pass.
+                trained = (weight for weight in weights(unwrapped) if weight.requires_grad)
+                loss = loss + sum(weight.flatten()[:0].sum() for weight in islice(trained, 1))
+            return loss
 
-        seam = self._seam
-        with seam.call(model):
-            loss = inside_forward(model, sample.get("net_input", {}), compute_loss)
+        with hooks.call(model):
+            wrapper = unwrap(model) if hooks.bypasses_ddp else model
+            loss = inside_forward(wrapper, sample.get("net_input", {}), compute_loss)
         # A criterion inside another leaves dummy batches to that one.
-        if seam.step.is_dummy_batch and seam.statistics is self._reporter:
+        if hooks.step.is_dummy_batch and hooks.statistics is self._reporter:
             return loss * 0, values["sample_size"] * 0, {}
-        output = self._reporter.output(self._logged(values), task_may_add=seam.in_step)
-        if model.training and not seam.in_step:
+        output = self._reporter.output(values, task_may_add=hooks.in_step)
+        if model.training and not hooks.in_step:
             self._reporter.warn_of_missing()
         return loss, values["sample_size"], output
 
-    def _unreduced(self, model: Model, sample: Sample) -> Values:
-        return self.compute(model, sample)
-
-    def _logged(self, values: Values) -> Values:
-        return values
-
     @classmethod
     def reduce_metrics(cls, logging_outputs: Sequence[Values]) -> None:
-        metrics.log(cls.statistics, logging_outputs)
+        metrics.log(cls._statistics_in_use or cls.statistics, logging_outputs)
 
     @staticmethod
     def logging_outputs_can_be_summed() -> bool:
@@ -157,7 +226,7 @@ def _config_class(criterion_class: type) -> type:
     return config_class
 
 
-def batch_sizes(sample: Sample) -> Values:
+def _batch_sizes(sample: Sample) -> Values:
     sentences = sample.get("nsentences")
     if sentences is None:
         sentences = next((len(sample[key]) for key in ("id", "target") if key in sample), 0)

@@ -8,16 +8,15 @@ import torch
 import torch.nn.functional as F
 from fairseq.criterions import register_criterion
 
-from ..adapters.chunks import encode_in_chunks
-from ..adapters.protocols import Model, Sample, Task
 from ..functional import ALONE, contrastive_loss, siglip_loss
 from ..metrics import Mean
-from ._base import Criterion, CriterionConfig, Values, batch_sizes
-from ._flags import choice, flag, within
+from . import Criterion, CriterionConfig, Model, Sample, Task
+from ._flags import BackendConfig, choice, flag, within
+from .terms import Values
 
 
 @dataclass
-class ContrastiveConfig(CriterionConfig):
+class ContrastiveConfig(BackendConfig, CriterionConfig):
     contrastive_loss: str = choice(("clip", "siglip"), "the loss")
     max_logit_scale: float = flag(100.0, "cap on the model's logit_scale", within(open_low=True))
     gradient_cache_size: int = flag(0, "encode this many pairs at a time; 0 is all", within())
@@ -32,12 +31,14 @@ class ContrastiveCriterion(Criterion):
         Mean("accuracy_b_to_a"),
         Mean("logit_scale"),
     )
+    dynamic_graph = True  # a logit_bias is unused under clip
 
     def __init__(self, cfg: ContrastiveConfig, task: Task) -> None:
         super().__init__(cfg, task)
-        self._seam.may_skip_parameters = True  # a logit_bias, under clip
+        if (cfg.contrastive_loss, cfg.loss_backend) == ("siglip", "triton"):
+            raise ValueError("SigLIP's loss has no Triton kernel; use --loss-backend auto")
         if cfg.gradient_cache_size:
-            self._seam.obstacle_to_sharding = (
+            self.obstacle_to_sharding = (
                 "--gradient-cache-size runs the model once per chunk, and ranks may have "
                 "different numbers of chunks"
             )
@@ -54,17 +55,14 @@ class ContrastiveCriterion(Criterion):
         # Validating within a batch makes the result the same on any number of ranks.
         group = self.step.group if model.training else ALONE
         options: dict[str, Any] = {"logit_scale": scale, "group": group, "reduction": "sum"}
+        options["backend"] = cfg.loss_backend
         options["pair_ids"] = None if pair_ids is None else pair_ids[rows]
         if cfg.contrastive_loss == "clip":
             result = contrastive_loss(a, b, **options)
         else:
             result = siglip_loss(a, b, logit_bias=output["logit_bias"], **options)
-        loss, bias = result.loss, output.get("logit_bias")
-        if cfg.contrastive_loss == "clip" and isinstance(bias, torch.Tensor):
-            # Under --checkpoint-activations, torch's DDP cannot look for unused parameters.
-            loss = loss + bias.flatten()[:0].sum()
         return {
-            "loss": loss,
+            "loss": result.loss,
             "sample_size": len(a),
             "accuracy_a_to_b": 100 * result.correct_a_to_b,
             "accuracy_b_to_a": 100 * result.correct_b_to_a,
@@ -72,13 +70,10 @@ class ContrastiveCriterion(Criterion):
         }
 
     def _encode_pairs(self, model: Model, sample: Sample) -> Values:
-        net_input, chunk_size = sample["net_input"], self.cfg.gradient_cache_size
-        if chunk_size:
-            outputs = encode_in_chunks(
-                model, net_input, batch_sizes(sample)["nsentences"], chunk_size, self._heads.layout
-            )
+        if chunk_size := self.cfg.gradient_cache_size:
+            outputs = self.chunked_outputs(model, sample, chunk_size)
         else:
-            outputs = [model(**net_input)]
+            outputs = [model(**sample["net_input"])]
         first, needed = outputs[0], ["a", "b", "logit_scale"]
         needed += ["logit_bias"] if self.cfg.contrastive_loss == "siglip" else []
         if not isinstance(first, Mapping) or not set(needed) <= first.keys():

@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from fairseq.dataclass import FairseqDataclass
 
-from ..functional import check_choice, check_range
+from ..functional import BACKENDS, check_choice, check_range, triton_obstacle
 
 
 def flag(default: Any, help: str, check: Callable[[str, Any], None] | None = None) -> Any:
@@ -32,10 +33,71 @@ class SmoothingConfig(FairseqDataclass):
     smooth_over: str = choice(("others", "all"), "the classes that get the smoothing mass")
 
 
+def _check_backend(name: str, backend: str) -> None:
+    check_choice(name, backend, BACKENDS)
+    device_type = "cuda" if torch.cuda.is_available() else "cpu"
+    if backend == "triton" and (obstacle := triton_obstacle(device_type)):
+        raise ValueError(f"{name} triton cannot run: {obstacle}; use {name} auto")
+
+
+@dataclasses.dataclass
+class BackendConfig(FairseqDataclass):
+    loss_backend: str = flag(
+        "auto", f"what does the arithmetic on a tile: {', '.join(BACKENDS)}", _check_backend
+    )
+
+
+@dataclasses.dataclass
+class TermConfig(FairseqDataclass):
+    """A term's flags, which are declared as `Any` and checked only by `read_flags`.
+
+    If the task or the model has a flag of the same name, fairseq gives us its value too, and that
+    may be of any type.
+    """
+
+    def _get_type(self, attribute_name: str) -> Any:
+        """The type that the command line parses."""
+        field = self.__dataclass_fields__[attribute_name]
+        return float if type(field.default) is float else field.type
+
+
+def _spelled(field: dataclasses.Field) -> str:
+    return "--" + field.name.replace("_", "-")
+
+
+def _flags(config_class: type) -> list[dataclasses.Field]:
+    return [field for field in dataclasses.fields(config_class) if "help" in field.metadata]
+
+
 def check_flags(config_class: type, cfg: Any) -> None:
-    for field in dataclasses.fields(config_class):
-        if check := field.metadata.get("check"):
-            check("--" + field.name.replace("_", "-"), getattr(cfg, field.name))
+    """All but the terms' flags."""
+    terms = (base for base in config_class.__mro__ if TermConfig in base.__bases__)
+    of_terms = {field.name for term in terms for field in _flags(term)}
+    for field in _flags(config_class):
+        if field.name not in of_terms and (check := field.metadata.get("check")):
+            check(_spelled(field), getattr(cfg, field.name))
+
+
+def read_flags(term_config: type, cfg: Any) -> Any:
+    """A term's own config, checked."""
+    values = {}
+    for field in _flags(term_config):
+        value = getattr(cfg, field.name)
+        try:
+            values[field.name] = float(value) if type(field.default) is float else value
+        except (TypeError, ValueError):
+            raise ValueError(f"{_spelled(field)} must be a number, got {value!r}") from None
+        if check := field.metadata["check"]:
+            check(_spelled(field), values[field.name])
+    return term_config(**values)
+
+
+def changed_flags(term_config: type, cfg: Any) -> list[str]:
+    return [
+        _spelled(field)
+        for field in _flags(term_config)
+        if getattr(cfg, field.name) not in (field.default, None)
+    ]
 
 
 def _literal(setting: Any) -> Any:

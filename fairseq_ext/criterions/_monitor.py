@@ -9,9 +9,7 @@ import torch
 import torch.distributed as dist
 from fairseq.logging import metrics
 
-from ..adapters.progress import peak_gigabytes
-from ..adapters.step import data_parallel_group
-from ..adapters.trainer import Seam
+from ..adapters.trainer import TrainerHooks, data_parallel_group, peak_gigabytes
 from ..metrics import RunningValues
 from ._flags import read_names
 
@@ -30,10 +28,10 @@ def _slowest_rank(values: list[float], device: torch.device) -> list[float]:
 
 
 class Monitor:
-    def __init__(self, keys: str, window: int, seam: Seam) -> None:
+    def __init__(self, keys: str, window: int, hooks: TrainerHooks) -> None:
         self._keys = read_names(keys)
         self._window = window
-        self._progress, self._stored = seam.progress, seam.stored
+        self._progress, self._stored = hooks.progress, hooks.stored
         self._reports = 0
 
     def run(self, trainer: Any, update: Callable[[], Any]) -> Any:

@@ -4,23 +4,26 @@ from ._classification import SCORES as SCORES
 from ._classification import ConfusionMatrix
 from ._classification import binary_f1 as binary_f1
 from ._classification import confusion_counts as confusion_counts
-from ._correlation import Correlation
+from ._correlation import Correlation, RankCorrelation
 from ._correlation import moments as moments
 from ._correlation import pearson as pearson
-from ._model_values import ModelValues as ModelValues
+from ._model_values import ModelValues
 from ._reducer import log as log
 from ._reporter import Reporter as Reporter
 from ._reporter import check_declared as check_declared
 from ._running import RunningValues as RunningValues
-from ._scalars import Maximum, Mean, Perplexity, Ratio, Sum
+from ._scalars import Average, Maximum, Mean, Perplexity, Ratio, Sum
 from ._statistic import Statistic
 
 __all__ = [
+    "Average",
     "ConfusionMatrix",
     "Correlation",
     "Maximum",
     "Mean",
+    "ModelValues",
     "Perplexity",
+    "RankCorrelation",
     "Ratio",
     "Statistic",
     "Sum",

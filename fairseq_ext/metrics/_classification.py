@@ -59,7 +59,7 @@ def confusion_counts(predicted: Tensor, target: Tensor, classes: int) -> Tensor:
 
 @dataclass(frozen=True)
 class ConfusionMatrix(Named):
-    """Logs `accuracy` and `f1_macro` in percent and `mcc`, each after `prefix`.
+    """Logs `accuracy` and `f1_macro` in percent and `mcc_scale` × `mcc`, each after `prefix`.
 
     The value `name` is `(logits, target)`, of shapes `[..., classes]` and `[...]`. With
     `(logits, target, positive)` it also logs `f1`, that of the class whose index is `positive`.
@@ -69,6 +69,7 @@ class ConfusionMatrix(Named):
     name: str
     _: KW_ONLY
     prefix: str = ""
+    mcc_scale: float = 1.0
     digits: int = 4
 
     def _log_keys(self) -> tuple[str, ...]:
@@ -90,7 +91,8 @@ class ConfusionMatrix(Named):
         return {self.name: counts, f"{self.name}:positive": counts[:, positive[0]]}
 
     def log(self, totals: Totals) -> None:
-        for key, scores in ((self.name, SCORES), (f"{self.name}:positive", {"f1": binary_f1})):
+        overall = {**SCORES, "mcc": lambda counts: self.mcc_scale * matthews(counts)}
+        for key, scores in ((self.name, overall), (f"{self.name}:positive", {"f1": binary_f1})):
             if key in totals:
                 named = {self.prefix + name: score for name, score in scores.items()}
                 log_scores(key, totals[key], named, self.digits)

@@ -1,4 +1,4 @@
-"""Pearson's correlation from sums."""
+"""Pearson's correlation from sums, and Spearman's from the rows themselves."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from ._statistic import Named, Totals, Values, log_scores
+from ._reducer import ROWS_SUFFIX
+from ._statistic import Named, Totals, Values, fairseq_metrics, log_scores
 
 
 def moments(x: Tensor, y: Tensor) -> Tensor:
@@ -27,10 +28,11 @@ def pearson(sums: Tensor) -> float:
 
 @dataclass(frozen=True)
 class Correlation(Named):
-    """Logs Pearson's r of the value `name`: a pair of tensors `[rows]` or `[rows, columns]`."""
+    """Logs `scale` × Pearson's r of the value `name`: two tensors `[rows]` or `[rows, columns]`."""
 
     name: str
     _: KW_ONLY
+    scale: float = 1.0
     digits: int = 4
 
     def _log_keys(self) -> tuple[str, ...]:
@@ -45,8 +47,47 @@ class Correlation(Named):
                 f"Correlation({self.name!r}) needs two tensors of one shape, [rows] or "
                 f"[rows, columns], got {tuple(x.shape)} and {tuple(y.shape)}"
             )
-        return {self.name: moments(x, y)}
+        return {self._entry(): self._summary(x, y)}
+
+    def _summary(self, x: Tensor, y: Tensor) -> Tensor:
+        return moments(x, y)
+
+    def _score(self, summary: Tensor) -> float:
+        return self.scale * pearson(summary)
 
     def log(self, totals: Totals) -> None:
         if self.name in totals:
-            log_scores(self.name, totals[self.name], {self.name: pearson}, self.digits)
+            log_scores(self.name, totals[self.name], {self.name: self._score}, self.digits)
+
+
+def _ranks(values: Tensor) -> Tensor:
+    """Along the last dimension. Equal values share the mean of their places."""
+    ordered = values.sort().values
+    first, last = (torch.searchsorted(ordered, values, side=side) for side in ("left", "right"))
+    return (first + last) / 2
+
+
+@dataclass(frozen=True)
+class RankCorrelation(Correlation):
+    """Spearman's correlation. It keeps every row, so give it values in validation only."""
+
+    def _entry(self) -> str:
+        return self.name + ROWS_SUFFIX
+
+    def _summary(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.stack([side.double().reshape(len(side), -1) for side in (x, y)], 1)
+
+    def _score(self, summary: Tensor) -> float:
+        x, y = _ranks(summary.permute(1, 2, 0).contiguous())
+        return super()._score(moments(x.T, y.T))
+
+    def log(self, totals: Totals) -> None:
+        if self._entry() not in totals:
+            return
+        metrics, hidden = fairseq_metrics(), f"_{self.name}"
+        log_scores(self.name, None, {self.name: self._score}, self.digits)
+        for meters in metrics.get_active_aggregators():
+            # That one lasts for the whole run, and is stored in checkpoints.
+            earlier = 0 if meters is metrics.get_meters("valid") else meters[hidden].sum
+            rows = totals[self._entry()]
+            meters[hidden].sum = torch.cat([earlier, rows]) if torch.is_tensor(earlier) else rows

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import re
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -37,10 +38,8 @@ def _is_mean(key: str) -> bool:
 
 
 @cache
-def _own_name(key: str) -> str:
-    if key not in TRAINER_KEYS:
-        return key
-    logger.warning(f"the trainer logs {key!r} itself, so the model's is logged as model_{key}")
+def _renamed(key: str) -> str:
+    logger.warning(f"{key!r} is logged already, so the model's is logged as model_{key}")
     return f"model_{key}"
 
 
@@ -61,14 +60,33 @@ class ModelValues(Statistic):
     A term is logged as `loss_<name>` per `sample_size` of all batches, so the terms add up to
     `loss`. Any other value is logged as its mean over the batches that have it, unless its name
     starts with an underscore. `correct` and `count` also give `accuracy`.
+
+    `beside` are the statistics of a criterion that has a loss of its own too. A value that has the
+    name of one of those, or of one of the trainer's, is logged as `model_<name>`.
     """
 
+    def __init__(self, *, beside: Sequence[Statistic] = ()) -> None:
+        self._taken = {*TRAINER_KEYS, *(key for one in beside for key in one._log_keys())}
+        self._taken |= {"f1"} if "f1_macro" in self._taken else set()
+        # It marks this statistic's entries, since the others' must not be logged as the model's.
+        self._mark = "model:" if beside else ""
+
+    def _own_name(self, key: str) -> str:
+        return _renamed(key) if key in self._taken and key not in RESERVED else key
+
+    def _own(self, entries: Values) -> Values:
+        if not self._mark:
+            return entries
+        return {k[len(self._mark) :]: entries[k] for k in entries if k.startswith(self._mark)}
+
     def encode(self, values: Values) -> Values:
+        if "terms" not in values:
+            return {}
         # Stock logs no `loss_<name>` when there is one term. Other batches may bring more.
-        prefix = _TERM if len(values["terms"]) > 1 else f"_{_TERM}"
+        prefix = _TERM if self._mark or len(values["terms"]) > 1 else f"_{_TERM}"
         entries = {prefix + name: term for name, term in values["terms"].items()}
         for name, value in values["logs"].items():
-            key = _own_name(name)
+            key = self._own_name(name)
             if key in RESERVED or key in entries:
                 raise ValueError(
                     f"the model's value {key!r} has the name of a loss or size; rename it"
@@ -81,17 +99,22 @@ class ModelValues(Statistic):
                 )
             else:
                 entries[key] = value.sum() if isinstance(value, Tensor) else float(value)
-        return entries
+        entries.update({"sample_size": values["sample_size"]} if self._mark else {})
+        # The task reads the values that start with an underscore, under their own names.
+        return {key if key.startswith("_") else self._mark + key: x for key, x in entries.items()}
 
     def _implied_entries(self, output: Values) -> Values:
-        return {key + WEIGHT_SUFFIX: 1 for key in output if _is_mean(key)}
+        return {self._mark + key + WEIGHT_SUFFIX: 1 for key in self._own(output) if _is_mean(key)}
 
     def log(self, totals: Totals) -> None:
-        metrics = fairseq_metrics()
+        metrics, totals = fairseq_metrics(), self._own(totals)
+        if self._mark and not totals:
+            return
         metrics.log_scalar_sum(_SIZE, float(totals.get("sample_size", 0)))
         if totals.get("count", 0) > 0 and "accuracy" not in totals:
             pair = torch.tensor([totals.get("correct", 0), totals["count"]], dtype=torch.float64)
-            log_scores("accuracy", pair, {"accuracy": _share}, 5)
+            name = self._own_name("accuracy")
+            log_scores(name, pair, {name: _share}, 5)
         for key in totals:
             if _is_mean(key):
                 Mean(key).log(totals)

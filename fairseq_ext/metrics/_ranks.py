@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._reducer import PEAK_SUFFIX
+from ._reducer import PEAK_SUFFIX, ROWS_SUFFIX
 from ._statistic import Totals, Values
 
 
@@ -31,6 +31,11 @@ class RankAlignment:
                 # With a slot for each rank, adding up is gathering.
                 entry = torch.zeros(dist.get_world_size(group), dtype=torch.float64, device="cpu")
                 entry[dist.get_rank(group)] = totals.get(key, -torch.inf)
+            elif key.endswith(ROWS_SUFFIX):
+                parts: list[Any] = [None] * dist.get_world_size(group)
+                dist.all_gather_object(parts, totals.get(key), group)
+                rows = torch.cat([part for part in parts if part is not None])
+                entry = torch.zeros_like(rows) if dist.get_rank(group) else rows
             elif key in totals:
                 entry = totals[key].contiguous()
             else:
@@ -50,7 +55,7 @@ class RankAlignment:
         self, totals: Values, device: torch.device, group: dist.ProcessGroup
     ) -> list[str]:
         # Names cross the network only in a step in which some rank has a new one.
-        own = {key: tuple(totals[key].shape) for key in totals}
+        own = {key: tuple(totals[key].shape[key.endswith(ROWS_SUFFIX) :]) for key in totals}
         is_new = any(self._shapes.get(key) != shape for key, shape in own.items())
         flags = torch.tensor([is_new, *(key in own for key in self._shapes)], device=device).int()
         dist.all_reduce(flags, dist.ReduceOp.MAX, group)

@@ -12,11 +12,13 @@ from torch import Tensor
 from ._statistic import Statistic, Values
 
 PEAK_SUFFIX = ":max"
-"""Marks the entries that combine by maximum. All others add up."""
+"""Marks the entries that combine by maximum."""
+ROWS_SUFFIX = ":rows"
+"""Marks the entries that are joined along their first dimension. All others add up."""
 
 
 class Peak(Tensor):
-    """Adds by maximum, because a task may add logging outputs up itself, starting from 0."""
+    """Its `+` takes the maximum, since a task may add logging outputs up itself, from 0."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -73,6 +75,8 @@ class Sums(dict[str, Tensor]):
         total = self.get(key)
         if total is None:
             self[key] = entry
+        elif key.endswith(ROWS_SUFFIX):
+            self[key] = torch.cat([total, entry])
         elif entry.numel() != total.numel():
             self._clashes[key] = tuple(entry.shape)
         else:

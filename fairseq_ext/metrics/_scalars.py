@@ -64,7 +64,8 @@ class Mean(Named):
     """A weighted mean: logs the total of the value `name` over the total of the value `per`.
 
     Give `name` as a sum over the batch, or as a tensor of its terms. `per=None` divides by the
-    number of updates or validation steps. `bits` converts from nats.
+    number of updates or validation steps. `bits` converts from nats. A batch that has the value
+    `<name>:weight` counts by that instead of by `per`.
     """
 
     name: str
@@ -82,13 +83,7 @@ class Mean(Named):
                 f"Mean({self.name!r}) divides by {self.per!r}, which the criterion did not return "
                 f"(it returned: {', '.join(values)})"
             )
-        entries = _summed(values, self.name, self.per)
-        weight = self._own_weight(values)
-        return entries if weight is None else {**entries, self.name + WEIGHT_SUFFIX: weight}
-
-    def _own_weight(self, values: Values) -> Any:
-        """What to divide by instead of `per`, if anything."""
-        return None
+        return _summed(values, self.name, self.per, self.name + WEIGHT_SUFFIX)
 
     def _implied_entries(self, output: Values) -> Values:
         # Its own copy of the weight leaves out the batches that lack the value.
@@ -195,3 +190,26 @@ class Perplexity(Named):
     def log(self, totals: Totals) -> None:
         if self.of in totals:
             fairseq_metrics().log_derived(self.name, self._score)
+
+
+@dataclass(frozen=True)
+class Average(Named):
+    """Logs, as `name`, the mean of the log keys in `of`, which earlier statistics must log."""
+
+    name: str
+    _: KW_ONLY
+    of: tuple[str, ...]
+    digits: int = 4
+
+    def _needs(self) -> None:
+        return None
+
+    def _score(self, meters: Any) -> float | None:
+        parts = [meters.get_smoothed_value(key) for key in self.of]
+        return None if None in parts else round(sum(parts) / len(parts), self.digits)
+
+    def log(self, totals: Totals) -> None:
+        metrics = fairseq_metrics()
+        for meters in metrics.get_active_aggregators():
+            if self.name not in meters and all(key in meters for key in self.of):
+                meters.add_meter(self.name, metrics.MetersDict._DerivedMeter(self._score), 20)

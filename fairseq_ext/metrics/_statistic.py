@@ -104,14 +104,14 @@ def refuse_if_taken(name: str, owner: str, *, derived: bool) -> None:
 
 
 def log_scores(
-    key: str, total: Tensor, scores: Mapping[str, Callable[[Tensor], float]], digits: int
+    key: str, total: Tensor | None, scores: Mapping[str, Callable[[Tensor], float]], digits: int
 ) -> None:
     """Add `total` to a hidden meter, and log each score as a function of that meter's sum.
 
     Only fairseq's own meter classes are used, so that checkpoints open without this package.
     """
     metrics, hidden = fairseq_metrics(), f"_{key}"
-    metrics.log_scalar_sum(hidden, total)
+    metrics.log_scalar_sum(hidden, 0 if total is None else total)
     for name, score in scores.items():
 
         def current(meters: Any, score: Callable[[Tensor], float] = score) -> float | None:

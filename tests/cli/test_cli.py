@@ -1,6 +1,6 @@
 import sys
 
-from fairseq_ext.adapters.patches import PATCHES
+from fairseq_ext.adapters.trainer import PATCHES
 from fairseq_ext.cli import main
 from tests.support.commands import ON_MAIN, USER_DIR, execute, forget_fairseq
 from tests.support.processes import launch

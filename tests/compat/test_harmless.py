@@ -42,7 +42,7 @@ def with_own_class(teacher, tmp_path):
 
 
 def test_the_users_own_choice_to_unpickle_stands(with_own_class, monkeypatch):
-    from fairseq_ext.adapters.checkpoints import read_checkpoint
+    from fairseq_ext.adapters.model import read_checkpoint
 
     assert "share" in checkpoint_utils.torch.load(with_own_class, weights_only=False)
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")

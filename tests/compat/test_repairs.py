@@ -164,7 +164,7 @@ def test_other_packages_dataclasses_are_unchanged():
 
 
 @pytest.mark.parametrize(
-    "first", ["fairseq_ext", "fairseq_ext.adapters.views", "fairseq_ext.metrics"]
+    "first", ["fairseq_ext", "fairseq_ext.adapters.batches.views", "fairseq_ext.metrics"]
 )
 @pytest.mark.sampled("views")
 def test_imported_first_and_then_named_as_user_dir(first):

@@ -26,7 +26,8 @@ def test_matches_the_plain_formula(data, teacher, prefix):
     assert_same_loss(criterion.train()(model, sample)[0], expected, model)
     assert not criterion.state_dict() and not list(criterion.parameters())
     assert criterion(model.double(), sample)[0].item() == pytest.approx(expected.item(), rel=1e-5)
-    assert next(criterion._teacher.model.parameters()).dtype == torch.float64
+    (frozen,) = criterion.terms["distill"].teacher.models(model)
+    assert next(frozen.parameters()).dtype == torch.float64
 
 
 def test_two_ranks_equal_one_process(data, teacher, tmp_path):

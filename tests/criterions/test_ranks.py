@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 
 from tests.support.commands import (
+    TORCHRUN,
     TRAINING,
     TRANSFORMER,
     USER_DIR,
@@ -71,7 +72,7 @@ def test_torchrun(data, tmp_path, alone):
     from examples.commands import read_records
 
     log = execute(
-        "torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 --no-python fairseq-train "
+        f"{TORCHRUN} fairseq-train "
         f"{data} --user-dir {USER_DIR} {TRAINING} {TRANSFORMER} {CRITERIONS['r3f']} {COMMON}",
         cwd=tmp_path,
     ).stdout

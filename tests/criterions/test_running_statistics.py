@@ -1,10 +1,13 @@
 from statistics import fmean, median
 
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from fairseq_ext.criterions._monitor import _slowest_rank
 from tests.support.commands import ROOT, TRANSFORMER, train
 from tests.support.models import build
+from tests.support.pool import on_ranks
 from tests.support.references import Operations
 
 FLAGS = "--criterion fused_label_smoothed_cross_entropy --running-statistics --running-window 4"
@@ -36,7 +39,7 @@ def test_windows_are_right_and_survive_a_resume(data, tmp_path, ranks, stop):
 def test_time_left_follows_the_first_limit():
     from types import SimpleNamespace
 
-    from fairseq_ext.adapters.progress import Progress
+    from fairseq_ext.adapters.trainer.progress import Progress
 
     progress = Progress(epoch=2, done_in_epoch=1, updates_per_epoch=10)
 
@@ -82,3 +85,12 @@ def test_statistics_read_no_tensor_in_forward(data):
         criterion(model, sample)
     # The head's one read finds the rows that are not padding.
     assert ours.host_reads == bare.host_reads + 1
+
+
+def of_the_slowest_rank():
+    rank = torch.distributed.get_rank()
+    return _slowest_rank([rank + 1.0, 5.0 - rank], torch.device("cpu"))
+
+
+def test_times_and_memory_are_the_highest_of_any_rank():
+    assert on_ranks(2, of_the_slowest_rank) == [[2, 5], [2, 5]]

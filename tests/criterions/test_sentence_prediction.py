@@ -1,13 +1,13 @@
 import pytest
 import torch
-from scipy.stats import pearsonr
+from scipy.stats import pearsonr, spearmanr
 from sklearn import metrics
 
 from fairseq_ext import predict
 from fairseq_ext.classification.prepare import prepare
 from tests.criterions.test_r3f import observed
 from tests.support.commands import assert_ranks_agree, assert_same_weights
-from tests.support.models import assert_same_loss, build
+from tests.support.models import assert_same_loss, build, logged
 from tests.support.references import symmetric, token_losses
 from tests.support.tables import CLASSIFIER, labelled_rows, train_classifier, write_csv
 
@@ -93,6 +93,28 @@ def test_regression_on_pairs_equals_scipy(tmp_path, ranks):
     )
     assert max(run.column("symm_kl")) > 0
 
+    flags += " --max-epoch 4 --report-pearson-and-spearman --best-checkpoint-metric spearman"
+    record = train_classifier(tmp_path / "data", tmp_path, flags, ranks=ranks).records("valid")[-1]
+    predicted = [float(x) for x in predictions(tmp_path / "checkpoint_last.pt", table)]
+    both = [100 * score(actual, predicted)[0] for score in (pearsonr, spearmanr)]
+    found = [record[key] for key in ("pearson", "spearman", "pearson_and_spearman")]
+    assert found == pytest.approx([*both, sum(both) / 2], abs=2e-2)
+
+
+def test_the_glue_keys_of_fairseqs_main_branch(tables):
+    flags = f"{OURS} --report-mcc --report-acc-and-f1 --positive-label 0"
+    _, model, criterion, sample = build(tables / "data", flags, sentences=30)
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight)
+    shown = logged(criterion, criterion(model.eval(), sample)[2])
+    rows = sample["target"].flatten(), logits_of(model, sample).argmax(-1)
+    f1 = metrics.f1_score(*rows, labels=[1], average="macro")
+    expected = [metrics.matthews_corrcoef(*rows), f1, (f1 + metrics.accuracy_score(*rows)) / 2]
+    assert all(expected)
+    assert [shown[key] / 100 for key in ("mcc", "f1", "acc_and_f1")] == pytest.approx(
+        expected, abs=1e-5
+    )
+
 
 @pytest.mark.parametrize("backend", ["legacy_ddp", "pytorch_ddp"])
 def test_two_ranks_equal_one_process(tables, tmp_path, backend):
@@ -112,6 +134,9 @@ def test_two_ranks_equal_one_process(tables, tmp_path, backend):
         ("--class-weights 0=-1", "the weight of '0' must be finite and at least 0"),
         ("--class-weights 1,2,3", "name=value pairs"),
         ("--num-classes 2", "--num-classes is 2, but .* has 3 labels"),
+        ("--report-pearson-and-spearman", "needs --regression-target"),
+        ("--report-acc-and-f1", "needs two classes, or a --positive-label"),
+        ("--regression-target --report-mcc", "--report-mcc is for classes"),
         ("--regression-target --focal-gamma 2", "--focal-gamma is for classes"),
     ],
 )

@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 import torch
+from fairseq import utils
 from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
 
 from tests.criterions.test_label_smoothed import FUSED, STOCK, assert_same_log
@@ -62,6 +63,28 @@ def test_one_batch(data, name, flags, caplog):
     assert size == expected_size and "head is fused" in caplog.text
     for key, value in expected_log.items():
         assert float(log[key]) == pytest.approx(float(value), rel=1e-5), key
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_the_unreduced_loss_is_stocks(data, name, monkeypatch):
+    # Stock's joint CTC can add up no more than one sentence, and cannot log it.
+    monkeypatch.setattr(utils, "item", lambda tensor: tensor)
+    sentences = 1 if "ctc" in name else 5
+    _, model, fused, sample = build(data, f"{TWINS[name]} --criterion fused_{name}", sentences)
+    expected = build(data, f"{TWINS[name]} --criterion {name}").criterion(model, sample, False)[0]
+    loss = fused(model, sample, reduce=False)[0]
+    assert loss.numel() > 1
+    # Stock's masked_lm always sums.
+    torch.testing.assert_close(loss.sum() if name == "masked_lm" else loss, expected)
+
+
+def test_a_sentence_with_too_few_frames_has_no_ctc_loss(data):
+    name = "label_smoothed_cross_entropy_with_ctc"
+    _, model, fused, sample = build(data, f"{TWINS[name]} --criterion fused_{name}")
+    sample["net_input"]["src_lengths"][-1] = 1
+    expected = build(data, f"{TWINS[name]} --criterion {name}").criterion(model, sample)[0]
+    assert expected.isfinite()
+    assert_same_loss(fused(model, sample)[0], expected, model)
 
 
 @pytest.mark.parametrize("name", TWINS)
@@ -145,3 +168,12 @@ def test_compute_loss_follows_our_flags_or_refuses_them(data):
         build(data, f"{TRANSFORMER} {FUSED} --z-loss 1").criterion.compute_loss(
             model, output, sample
         )
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "label_smoothed_cross_entropy"])
+def test_compute_loss_refuses_terms(data, name):
+    _, model, fused, sample = build(
+        data, f"{TRANSFORMER} --criterion fused_{name} --loss-terms r3f"
+    )
+    with pytest.raises(ValueError, match="--loss-terms does not work with a task or a subclass"):
+        fused.compute_loss(model, model(**sample["net_input"]), sample)

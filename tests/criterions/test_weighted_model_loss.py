@@ -3,8 +3,16 @@ import torch
 import yaml
 
 from fairseq_ext.criterions._flags import read_names
-from fairseq_ext.criterions._loss_weights import LossWeights
-from tests.support.commands import ROOT, assert_ranks_agree, assert_same_weights, run, train
+from fairseq_ext.criterions.terms.loss_weights import LossWeights
+from tests.support.commands import (
+    ROOT,
+    TRANSFORMER,
+    assert_ranks_agree,
+    assert_same_weights,
+    run,
+    train,
+)
+from tests.support.models import build
 
 SCRIPTED = ROOT / "tests/support/scripted"
 # Stock logs `sample_size` only on fairseq's main branch.
@@ -132,3 +140,12 @@ def test_the_keys_of_fairseqs_main_branch(data, tmp_path):
     settings = {"can_sum": False, "log_keys": ["correct", "count"]}
     record = with_hydra(data, tmp_path, "weighted_model_loss", settings).records()[0]
     assert (record["sample_size"], record["accuracy"]) == (8, 0.25)
+
+
+def test_a_model_that_returns_logits_and_extra(data):
+    _, model, criterion, sample = build(data, f"{TRANSFORMER} --criterion weighted_model_loss")
+    model.register_forward_hook(
+        lambda _, __, out: (out[0], {"losses": {"all": out[0].sum()}, "sample_size": 7})
+    )
+    loss, size, _ = criterion(model, sample)
+    assert (loss, size) == (model(**sample["net_input"])[0].sum(), 7)

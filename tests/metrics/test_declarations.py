@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from fairseq_ext.criterions import Criterion
+from fairseq_ext.criterions import Criterion, CriterionConfig
 from fairseq_ext.metrics import (
     ConfusionMatrix,
     Correlation,
@@ -17,6 +17,8 @@ from fairseq_ext.metrics import (
     Sum,
 )
 from tests.metrics.test_statistics import STATISTICS, encode, reduce, values
+from tests.support.commands import TRANSFORMER
+from tests.support.models import build, logged
 from tests.support.references import Operations
 
 
@@ -97,3 +99,19 @@ def test_the_host_waits_once_however_many_keys():
     with Moves(), Operations() as operations:
         assert len(on_host(outputs)[0]) > 5
     assert (len(moves), operations.host_reads) == (1, 0)
+
+
+def test_a_statistic_that_is_added_in_init_is_logged_and_checked(data):
+    class Mine(Criterion):
+        def __init__(self, cfg, task, added):
+            super().__init__(cfg, task)
+            self.statistics += (added,)
+
+        def compute(self, model, sample):
+            return {"loss": torch.ones(()), "sample_size": 1, "rows": 5}
+
+    task, model, _, sample = build(data, TRANSFORMER)
+    criterion = Mine(CriterionConfig(), task, Sum("rows"))
+    assert logged(criterion, criterion(model, sample)[2]) == {"loss": 1, "rows": 5}
+    with pytest.raises(ValueError, match="both log 'loss'"):
+        Mine(CriterionConfig(), task, Sum("loss"))(model, sample)

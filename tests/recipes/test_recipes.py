@@ -1,12 +1,11 @@
 """Each recipe trains, resumes, validates and generates, and docs/recipes.md says what serves it.
 
-`make recipes` writes the table's rows anew.
+A row that is out of date fails, and the message has the row to put in its place.
 """
 
 import json
 import logging
 import math
-import os
 import re
 
 import pytest
@@ -16,7 +15,7 @@ from omegaconf import OmegaConf
 from fairseq_ext.compat.presets import CRITERIONS
 from tests.recipes import corpora
 from tests.recipes.table import EXAMPLES, RECIPES
-from tests.support.commands import ON_MAIN, ROOT, USER_DIR, run, train
+from tests.support.commands import NO_CASE, ON_MAIN, ROOT, USER_DIR, run, train
 from tests.support.processes import assert_success, launch
 
 PAGE = ROOT / "docs/recipes.md"
@@ -136,7 +135,7 @@ def row(name, recipe, served, log):
     return f"| {name} | {ours or f'none; use `{recipe.criterion}`'} | {fused} | {generates} |"
 
 
-@pytest.mark.sampled("Translation|BART|Masked LM|GLUE|Speech to text")
+@pytest.mark.sampled(NO_CASE)
 @pytest.mark.parametrize("name", RECIPES)
 def test_recipe(name, places, tmp_path):
     if ON_MAIN and "data2vec" in name:
@@ -159,7 +158,5 @@ def test_recipe(name, places, tmp_path):
     names = {*TOKEN_LEVEL, "sentence_prediction_r3f", "weighted_model_loss", recipe.criterion}
     (tried,) = outcomes = launch(try_criterions, sorted(names & {*CRITERIONS}), checkpoint, plugin)
     assert_success(outcomes)
-    line, page = row(name, recipe, tried.value, tried.output), PAGE.read_text()
-    if os.environ.get("WRITE_RECIPES"):
-        PAGE.write_text(re.sub(rf"(?m)^\| {re.escape(name)} \|.*", line, page))
-    assert line in PAGE.read_text(), re.findall("REFUSED.*", tried.output)
+    line = row(name, recipe, tried.value, tried.output)
+    assert line in PAGE.read_text(), "\n".join([line, *re.findall("REFUSED.*", tried.output)])

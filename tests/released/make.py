@@ -24,6 +24,23 @@ RUNS = {
         "--shorten-method truncate --r3f-lambda 0"
     ),
 }
+_TRANSLATOR = (
+    f"pairs {TRAINING} {_SIZES.format('encoder')} {_SIZES.format('decoder')} --arch transformer "
+    "--dropout 0.1 --running-statistics --disable-validation"
+)
+# From fceed8e on, which has the noise and the dropout of today. The teacher is the run above.
+PRESETS = {
+    "r3f": f"{_TRANSLATOR} --criterion label_smoothed_cross_entropy_r3f --eps 0.05",
+    "rdrop": f"{_TRANSLATOR} --criterion fused_rdrop --rdrop-alpha 1",
+    "distillation": (
+        f"{_TRANSLATOR} --criterion fused_distillation --distill-temperature 2 "
+        "--teacher-path translator-6/checkpoint_last.pt"
+    ),
+    "drop-worst": (
+        f"{_TRANSLATOR} --criterion fused_label_smoothed_cross_entropy --drop-worst-ratio 0.2"
+    ),
+    "noised-classifier": RUNS["classifier"].removesuffix(" --r3f-lambda 0"),
+}
 SAVED_AT, UNBROKEN_UNTIL = 3, 6
 
 
@@ -48,7 +65,7 @@ def main(commit):
         write_inputs(folder)
         shell("fairseq-preprocess -s src -t tgt --trainpref text --validpref text --destdir pairs")
         shell("fairseq-ext prepare --train table.csv --valid table.csv --output labelled")
-        for name, flags in RUNS.items():
+        for name, flags in {**RUNS, **PRESETS}.items():
             for updates in (SAVED_AT, UNBROKEN_UNTIL):
                 shell(
                     f"fairseq-train {flags} --user-dir fairseq_ext --max-update {updates} "

@@ -11,13 +11,13 @@ import torch
 from fairseq.checkpoint_utils import load_checkpoint_to_cpu
 
 import fairseq_ext
-from tests.released.make import RUNS, SAVED_AT, UNBROKEN_UNTIL
+from tests.released.make import PRESETS, RUNS, SAVED_AT, UNBROKEN_UNTIL
 from tests.support.commands import ON_MAIN, USER_DIR, assert_same_weights, run
 
 pytestmark = pytest.mark.skipif(ON_MAIN, reason="it cannot load the release's checkpoints")
 
 
-@pytest.fixture(params=["3f90e0f"])
+@pytest.fixture(params=["3f90e0f", "fceed8e"])
 def stored(request, tmp_path):
     shutil.unpack_archive(Path(__file__).with_name(f"{request.param}.tar.xz"), tmp_path)
     return tmp_path
@@ -25,10 +25,16 @@ def stored(request, tmp_path):
 
 def resume(folder, name, **how):
     flags = f"--user-dir {USER_DIR} --save-dir {name}-{SAVED_AT} --max-update {UNBROKEN_UNTIL}"
-    return run("train", f"{RUNS[name]} {flags}", prelude=[partial(os.chdir, folder)], **how)
+    return run(
+        "train", f"{(RUNS | PRESETS)[name]} {flags}", prelude=[partial(os.chdir, folder)], **how
+    )
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    ("stored", "name"),
+    [*(("3f90e0f", name) for name in RUNS), *(("fceed8e", name) for name in RUNS | PRESETS)],
+    indirect=["stored"],
+)
 def test_resumes_to_where_that_release_went(stored, name):
     resumed = resume(stored, name)
     assert resumed.column("num_updates") == [4, 5, 6]

@@ -31,5 +31,5 @@ class Jobs:
         model = JOBS[criterion].format(teacher=self._teacher)
         data = self._tables / "data" if CLASSIFIER in model else folder_for(self._data, model)
         flags = f"--criterion {criterion} --lr 0.005 {flags}"
-        user_dir = _USER_DIRS.get(criterion, USER_DIR)
-        return train(data, folder, flags, model=model, user_dir=user_dir, **how)
+        how = {"user_dir": _USER_DIRS.get(criterion, USER_DIR), **how}
+        return train(data, folder, flags, model=model, **how)

@@ -38,6 +38,7 @@ TRAINING = (
     "--required-batch-size-multiple 1 --log-format json --log-interval 1 --no-epoch-checkpoints "
     "--distributed-backend gloo"
 )
+TORCHRUN = "torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 --no-python"
 
 
 def forget_fairseq():

@@ -4,6 +4,7 @@ import os
 import resource
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import torch
@@ -80,6 +81,16 @@ def kill_in_save(point):
         return _die() if is_due("renaming", destination) else replace(source, destination)
 
     torch.save, shutil.copyfile, os.replace = saving, copying, replacing
+
+
+def save_slowly():
+    save = torch.save
+
+    def saving(state, file, *args, **kwargs):
+        time.sleep(3 * hasattr(file, "name"))
+        save(state, file, *args, **kwargs)
+
+    torch.save = saving
 
 
 def fill_disk(*, recover=False):

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from fairseq import options, tasks
+from fairseq import metrics, options, tasks
 
 from tests.support import warm  # noqa: F401
 from tests.support.commands import DECODER, ENCODER, TRANSFORMER, USER_DIR
@@ -77,6 +77,13 @@ def build(data, flags, sentences=5):
     torch.manual_seed(1)
     sample = dataset.collater([dataset[index] for index in range(sentences)])
     return Setup(task, task.build_model(args), task.build_criterion(args), sample)
+
+
+def logged(criterion, *outputs):
+    """What the trainer's log would show."""
+    with metrics.aggregate(new_root=True) as meters:
+        type(criterion).reduce_metrics(outputs)
+    return meters.get_smoothed_values()
 
 
 def gradients(loss, model):

@@ -1,6 +1,8 @@
 """Two real ranks, of which one meets trouble: all go on, or all stop and say why."""
 
+import re
 import signal
+import threading
 import time
 from functools import partial
 
@@ -8,13 +10,18 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from examples.commands import read_records
 from fairseq_ext.compat import SWITCH, presets
 from tests.support import faults
 from tests.support.catalogue import JOBS, SCRIPTED
 from tests.support.commands import (
     ON_MAIN,
+    ROOT,
+    TORCHRUN,
+    TRAINING,
     assert_ranks_agree,
     assert_same_weights,
+    execute,
     main_only,
     resumes_exactly,
     train,
@@ -30,10 +37,12 @@ def out_of_memory(call, **where):
     return [partial(faults.fail_in_model, faults.OUT_OF_MEMORY, call, **where)]
 
 
-def assert_all_stop(run, cause):
-    for outcome in run.outcomes:
+def assert_all_stop(run, cause, rank=None):
+    """With `rank`, that one has the cause and its traceback. The others lose their connection."""
+    for number, outcome in enumerate(run.outcomes):
         assert outcome.code == 1 and "HUNG" not in outcome.output, outcome.output[-3000:]
-        assert cause in outcome.output, outcome.output[-3000:]
+        if rank in (None, number):
+            assert cause in outcome.output.partition("Traceback")[2], outcome.output[-3000:]
 
 
 def test_the_catalogue_is_whole():
@@ -52,11 +61,13 @@ def test_a_run_that_meets_every_fault_ends_where_an_unbroken_one_does(job, tmp_p
     unbroken = job(criterion, tmp_path / "unbroken", flags, **TWO)
     again = partial(job, criterion, tmp_path, flags, check=False, **TWO)
 
-    assert_all_stop(again(prelude=out_of_memory(2)), "out of memory")
+    assert_all_stop(again(prelude=out_of_memory(2)), "out of memory", rank=1)
     for point in faults.SAVE_POINTS:
         killed = again(prelude=[partial(faults.kill_in_save, point)], die_together=True)
         assert killed.outcomes[0].code == -signal.SIGKILL and len(killed.records()) == 2
-    assert_all_stop(again(prelude=[faults.fill_disk]), "File too large. Earlier checkpoints are")
+    assert_all_stop(
+        again(prelude=[faults.fill_disk]), "File too large. Earlier checkpoints", rank=0
+    )
     assert not list(tmp_path.glob("checkpoint_*[0-9].pt.tmp"))
 
     resumed = again(check=True)
@@ -98,7 +109,7 @@ def test_out_of_memory_is_survived_as_in_stock(job, tmp_path, flags, where):
 def test_ranks_that_would_diverge_after_out_of_memory_stop(job, tmp_path):
     flags = "--ddp-backend pytorch_ddp --update-freq 2 --max-update 3 --batch-size 4"
     run = job("fused_cross_entropy", tmp_path, flags, prelude=out_of_memory(3), check=False, **TWO)
-    assert_all_stop(run, "This batch cannot be skipped")
+    assert_all_stop(run, "This batch cannot be skipped", rank=1)
 
 
 def test_stock_hangs_on_out_of_memory_inside_no_sync_without_the_repair(data, tmp_path):
@@ -121,34 +132,37 @@ def test_contrastive_stops_when_one_rank_is_out_of_memory(job, tmp_path, flags):
         check=False,
         **TWO,
     )
-    assert_all_stop(run, "rank 1 failed with RuntimeError: CUDA out of memory")
-
-
-def write_slowly():
-    """A rank's own alarm thread then looks at the store while its message is still on the way."""
-    write = dist.PrefixStore.set
-
-    def delayed(*args):
-        time.sleep(0.6)
-        write(*args)
-
-    dist.PrefixStore.set = delayed
+    assert_all_stop(run, "the criterion may communicate", rank=1)
 
 
 @pytest.mark.parametrize(
-    "error", [faults.OUT_OF_MEMORY, KeyError("lengths")], ids=["asks", "stops"]
+    ("flags", "where", "reason"),
+    [
+        ("", {"call": 2, "rank": None, "backward": True}, "pytorch_ddp sends gradients"),
+        ("--update-freq 2 --broadcast-buffers", {"call": 1}, "--broadcast-buffers communicates"),
+    ],
 )
-def test_a_slow_store(job, tmp_path, error):
-    prelude = [write_slowly, partial(faults.fail_in_model, error, 2)]
-    run = job(R3F, tmp_path, "--max-update 3", prelude=prelude, check=False, ranks=2, timeout=40)
-    assert_all_stop(run, str(error))
+def test_out_of_memory_stops_at_once_where_ddp_communicates(job, tmp_path, flags, where, reason):
+    flags += " --ddp-backend pytorch_ddp --max-update 3 --batch-size 4 --no-save"
+    run = job(R3F, tmp_path, flags, prelude=out_of_memory(**where), check=False, **TWO)
+    assert_all_stop(run, "CUDA out of memory. Tried to allocate 2.00 GiB (This batch", rank=1)
+    assert reason in run.outcomes[1].output and len(run.records()) == where["call"] - 1
 
 
-def test_contrastive_skips_a_batch_that_no_rank_can_hold(job, tmp_path):
-    prelude = out_of_memory(2, rank=None)
-    assert_ranks_agree(
-        job("contrastive", tmp_path, f"{LEGACY} --max-update 3", prelude=prelude, **TWO)
-    )
+@pytest.mark.parametrize(("flags", "call"), [("", 2), ("--update-freq 2 --fp16", 4)])
+def test_an_update_that_no_rank_can_hold_is_not_counted(job, tmp_path, flags, call):
+    flags += f" {LEGACY} --max-update 3 --batch-size 2 --no-save --fp16-init-scale 4"
+    run = job(R3F, tmp_path, flags, prelude=out_of_memory(call, rank=None), **TWO)
+    assert_ranks_agree(run)
+    assert run.column("num_updates") == [1, 2, 3] and "every rank ran out of memory" in run.log
+    assert min(run.column("loss")) > 1 and min(run.column("gnorm")) > 0
+    assert len(set(run.column("loss_scale"))) == 1
+
+
+def test_micro_batches_whose_gradients_were_lost_leave_the_sample_size(job, tmp_path):
+    flags = f"{LEGACY} --update-freq 3 --max-update 1 --batch-size 4 --no-save"
+    run = job(R3F, tmp_path, flags, prelude=out_of_memory(2), **TWO)
+    assert run.column("bsz") == [3 * 4 + 4]
 
 
 def scripted(data, folder, flags, **how):
@@ -156,12 +170,11 @@ def scripted(data, folder, flags, **how):
     return train(data, folder, flags, model="--arch scripted", user_dir=SCRIPTED, **TWO, **how)
 
 
-def test_a_users_criterion_that_communicates(data, tmp_path):
-    flags = f"--criterion communicating {LEGACY}"
-    stopped = scripted(data, tmp_path, flags, prelude=out_of_memory(1), check=False)
-    assert_all_stop(stopped, "This batch cannot be skipped")
-    # By the backward pass it has done its part.
-    assert_ranks_agree(scripted(data, tmp_path, flags, prelude=out_of_memory(2, backward=True)))
+def test_a_users_criterion_is_taken_to_communicate_unless_it_says_otherwise(data, tmp_path):
+    how = {"prelude": out_of_memory(1)}
+    stopped = scripted(data, tmp_path, f"--criterion communicating {LEGACY}", check=False, **how)
+    assert_all_stop(stopped, "can set communicates = False", rank=1)
+    assert_ranks_agree(scripted(data, tmp_path, f"--criterion every_statistic {LEGACY}", **how))
 
 
 @pytest.mark.parametrize(
@@ -174,27 +187,62 @@ def test_a_users_criterion_that_communicates(data, tmp_path):
 )
 def test_a_bad_batch_on_one_rank(job, tmp_path, fault, cause):
     run = job(R3F, tmp_path, "--max-update 9", prelude=[fault], check=False, **TWO)
-    assert_all_stop(run, f"failed with {cause}")
+    assert_all_stop(run, cause, rank=getattr(fault, "keywords", {}).get("rank", 1))
 
 
-def wait_alone():
-    """The second rank starts a collective, on a group that the sync does not use, and waits."""
+def dawdle():
+    """The second rank is slow, and both list their threads."""
     from fairseq.models import BaseFairseqModel
 
     def hook(module, *_):
-        if isinstance(module, BaseFairseqModel) and dist.get_rank():
-            dist.all_reduce(torch.ones(1))
+        if isinstance(module, BaseFairseqModel) and module.training:
+            print("THREADS", [thread.name for thread in threading.enumerate()])
+            time.sleep(pauses.pop() if pauses and dist.get_rank() else 0)
 
+    pauses = [6]
     torch.nn.modules.module.register_module_forward_hook(hook)
 
 
-def test_a_collective_that_one_rank_alone_starts(job, tmp_path):
-    run = job(R3F, tmp_path, f"{LEGACY} --max-update 2", prelude=[wait_alone], check=False, **TWO)
-    assert_all_stop(run, "the ranks have started different numbers of collectives")
+def test_a_slow_rank_ends_nothing_and_no_thread_is_ours(job, tmp_path):
+    flags = f"{LEGACY} --max-update 2 --data-buffer-size 0 --no-save"
+    run = job(R3F, tmp_path, flags, prelude=[dawdle], **TWO)
+    assert set(re.findall("THREADS (.*)", run.log)) == {"['MainThread']"}
 
 
-def use_logits(rank):
-    """From its second batch on, this rank's model reads its own logits."""
+def test_a_checkpoint_is_finished_when_another_rank_fails_meanwhile(job, tmp_path):
+    flags = "--max-update 3 --save-interval-updates 1 --disable-validation"
+    prelude = [faults.save_slowly, partial(faults.fail_in_model, KeyError("lengths"), 2)]
+    assert_all_stop(job(R3F, tmp_path, flags, prelude=prelude, check=False, **TWO), "lengths", 1)
+    assert job(R3F, tmp_path, flags, **TWO).column("num_updates") == [2, 3]
+
+
+@pytest.mark.sampled("spawn")
+@pytest.mark.parametrize("launcher", ["spawn", "torchrun"])
+def test_a_launcher_ends_every_rank_with_the_traceback_and_the_run_resumes(
+    data, tmp_path, launcher
+):
+    start = {
+        "spawn": "python -m tests.support.spawned --distributed-world-size 2",
+        "torchrun": f"{TORCHRUN} fairseq-train",
+    }[launcher]
+    command = (
+        f"{start} {data} --user-dir {SCRIPTED} {TRAINING} --arch scripted --script fails --lr 1e-4 "
+        f"--criterion weighted_model_loss --max-update 2 --save-interval-updates 1 "
+        f"--save-dir {tmp_path}"
+    )
+    failed = execute(
+        command, cwd=ROOT, env={"FAIL_AFTER": f"{tmp_path}/checkpoint_last.pt"}, check=False
+    )
+    assert failed.returncode and re.search(
+        r"in forward\n.*\n(.*\n)?.*IndexError: a bad batch", failed.stdout
+    )
+    assert [
+        x["num_updates"] for x in read_records(execute(command, cwd=ROOT).stdout, "train_inner")
+    ] == [2]
+
+
+def use_logits(rank, after=1):
+    """After so many batches, this rank's model reads its own logits."""
     from fairseq.models.transformer import TransformerDecoderBase
 
     output_layer, calls = TransformerDecoderBase.output_layer, []
@@ -202,7 +250,7 @@ def use_logits(rank):
     def reading(decoder, features):
         logits = output_layer(decoder, features)
         calls.append(len(features) > 2)  # the probe has two rows
-        return logits * 1 if sum(calls) > 1 and rank in (None, dist.get_rank()) else logits
+        return logits * 1 if sum(calls) > after and rank in (None, dist.get_rank()) else logits
 
     TransformerDecoderBase.output_layer = reading
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from fairseq_ext.adapters.step import Step
-from fairseq_ext.adapters.wrappers import inside_forward
+from fairseq_ext.adapters.model import inside_forward
+from fairseq_ext.adapters.trainer import Step
 from fairseq_ext.criterions import Criterion, CriterionConfig
 from tests.support import scripted
 from tests.support.catalogue import SCRIPTED

@@ -6,10 +6,10 @@ import pytest
 from fairseq.checkpoint_utils import load_checkpoint_to_cpu
 
 from tests.support import faults
-from tests.support.catalogue import JOBS
+from tests.support.catalogue import JOBS, SCRIPTED
 from tests.support.commands import assert_same_weights, resumes_exactly, train
 from tests.support.models import MULTILINGUAL
-from tests.trainer.test_faults import R3F, assert_all_stop, out_of_memory, use_logits
+from tests.trainer.test_faults import LEGACY, R3F, assert_all_stop, out_of_memory, use_logits
 
 SHARDED = "--ddp-backend fully_sharded"
 PER_LAYER = f"{SHARDED} --min-params-to-wrap 1"
@@ -49,6 +49,13 @@ def test_resumes(job, tmp_path, flags):
     assert_same_weights(saved(tmp_path), saved(tmp_path / "whole"), tolerance=1e-6)
 
 
+def test_terms_that_run_the_model_twice(job, tmp_path):
+    flags = f"{FLAGS} --arch self_regularised --loss-terms r3f,distill,model --eps 0.05"
+    job("fused_distillation", tmp_path, f"{flags} {PER_LAYER}", **on_two(user_dir=SCRIPTED))
+    job("fused_distillation", tmp_path / "plain", f"{flags} {LEGACY}", ranks=2, user_dir=SCRIPTED)
+    assert_same_weights(saved(tmp_path), saved(tmp_path / "plain"))
+
+
 def test_shards_of_different_updates_are_refused(job, tmp_path):
     flags = f"{FLAGS} {SHARDED} --use-sharded-state --save-interval-updates 2"
     job(R3F, tmp_path, flags, **on_two())
@@ -65,11 +72,12 @@ def test_shards_of_different_updates_are_refused(job, tmp_path):
     ],
 )
 def test_trouble_on_one_rank_stops_all(job, tmp_path, fault, cause):
-    assert_all_stop(job(R3F, tmp_path, f"{FLAGS} {PER_LAYER}", **on_two(fault, check=False)), cause)
+    run = job(R3F, tmp_path, f"{FLAGS} {PER_LAYER}", **on_two(fault, check=False))
+    assert_all_stop(run, cause, rank=1)
 
 
 def test_a_head_that_no_rank_can_fuse(job, tmp_path):
-    job(R3F, tmp_path, f"{FLAGS} {PER_LAYER}", **on_two(partial(use_logits, None)))
+    job(R3F, tmp_path, f"{FLAGS} {PER_LAYER}", **on_two(partial(use_logits, None, after=0)))
     job(R3F, tmp_path / "plain", FLAGS, ranks=2)
     assert_same_weights(saved(tmp_path), saved(tmp_path / "plain"))
 

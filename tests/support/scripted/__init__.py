@@ -1,5 +1,6 @@
 """A --user-dir with a model whose losses follow a script, and a criterion with every statistic."""
 
+import os
 import sys
 import time
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from fairseq.criterions import register_criterion
 from fairseq.dataclass import FairseqDataclass
 from fairseq.models import BaseFairseqModel, register_model, register_model_architecture
+from fairseq.models.transformer import TransformerModel, base_architecture
 from fairseq.tasks import register_task
 from fairseq.tasks.translation import TranslationConfig, TranslationTask
 
@@ -43,6 +45,12 @@ class Scripted(BaseFairseqModel):
             losses["rare"] = losses["rare"] * torch.nan
         elif self.script == "slow":
             time.sleep(0.2)
+        elif self.script == "fails" and "FAIL_AFTER" in os.environ and dist.get_rank():
+            self.batches = getattr(self, "batches", 0) + self.training
+            if self.batches == 2:
+                while not os.path.exists(os.environ["FAIL_AFTER"]):
+                    time.sleep(0.05)
+                raise IndexError("a bad batch")
         return out
 
 
@@ -89,6 +97,7 @@ def row_values(tokens):
 @register_criterion("every_statistic", dataclass=CriterionConfig)
 class EveryStatistic(Criterion):
     statistics = STATISTICS
+    communicates = False
 
     def compute(self, model, sample):
         loss = sum(model(**sample["net_input"])["losses"].values())
@@ -147,3 +156,22 @@ class UnsummableTranslation(TranslationTask):
         for log in logging_outputs:
             if "ids" in log:
                 print("SEEN", log["text"], sorted(log["ids"].tolist()))
+
+
+@register_model("self_regularised")
+class SelfRegularised(TransformerModel):
+    """A translation model with losses of its own, of which some batches have only one."""
+
+    @classmethod
+    def build_model(cls, args, task):
+        model = super().build_model(args, task)
+        model.rare = torch.nn.Linear(args.decoder_embed_dim, 1)
+        return model
+
+    def get_losses(self, net_output, sample):
+        states = net_output[1]["inner_states"][-1].transpose(0, 1)[sample["target"] != 1]
+        rare = self.rare(states).square() if sample["ntokens"] % 2 else None
+        return {"size": states[:, 0].square(), "rare": rare}
+
+
+register_model_architecture("self_regularised", "self_regularised")(base_architecture)

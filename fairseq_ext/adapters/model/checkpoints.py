@@ -1,0 +1,83 @@
+"""Opening a checkpoint that the user has named, safely and with errors that say what it is."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+from fairseq import checkpoint_utils, tasks
+
+from ...compat.checkpoints import safe_load
+from ...compat.imports import Overlay
+from ...files import InputError
+from .fingerprints import changed_dictionaries, fingerprints
+
+
+def read_raw(path: Path, **options: Any) -> dict[str, Any]:
+    """As it is stored. `options` are those of `torch.load`."""
+    if not path.is_file():
+        raise InputError(f"{path} is not a file; give a checkpoint such as checkpoint_best.pt")
+    try:
+        state = safe_load(str(path), map_location="cpu", **options)
+    except UnpicklingError as error:
+        raise InputError(str(error)) from None
+    if not isinstance(state, dict):
+        held = f"a bare {type(state).__name__}"
+    elif not isinstance(state.get("model"), Mapping):
+        held = f"a bare state dict, or other entries ({', '.join(map(str, list(state)[:3]))})"
+    elif not (state.get("cfg") or state.get("args")):
+        held = "weights but no config"
+    elif not state.get("optimizer_history") and "best_loss" not in state:
+        held = "no optimizer_history"
+    else:
+        return state
+    raise InputError(
+        f"{path} is not a fairseq checkpoint: it holds {held}. Give a file that fairseq-train "
+        "wrote, or convert a Hugging Face model with `fairseq-ext import-hf`"
+    )
+
+
+def read_checkpoint(path: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """With fairseq's upgrades of old checkpoints, which always leave a `cfg`."""
+    state, torch = read_raw(path), checkpoint_utils.torch
+    # fairseq has no way in but by its own `torch.load`, which on its main branch is unrestricted.
+    checkpoint_utils.torch = Overlay(torch, load=lambda *_, **__: state)
+    try:
+        return checkpoint_utils.load_checkpoint_to_cpu(str(path), overrides)
+    finally:
+        checkpoint_utils.torch = torch
+
+
+class Trained:
+    """A checkpoint's task and model, with the dictionaries of its own data folder or of `data`."""
+
+    def __init__(self, path: Path, data: Path | None) -> None:
+        state = read_checkpoint(path)
+        self.path, self.cfg = path, state["cfg"]
+        self.data = data or Path(getattr(self.cfg.task, "data", None) or "")
+        self.cfg.task.data = str(self.data)
+        try:
+            self.task = tasks.setup_task(self.cfg.task)
+        except FileNotFoundError as error:
+            raise InputError(
+                f"{error.filename} does not exist; give the data folder that the checkpoint was "
+                "trained on with --data"
+            ) from None
+        weights = state["model"]
+        changed = changed_dictionaries(fingerprints(self.task), state["extra_state"])
+        sizes = {len(w) for name, w in weights.items() if name.endswith("embed_tokens.weight")}
+        words = self.task.source_dictionary
+        if changed or (words and sizes and len(words) not in sizes):
+            raise InputError(
+                f"{self.data} has other words or labels than {path} was trained on; give the "
+                "original data folder with --data"
+            )
+        # Loading makes up a random head without complaint.
+        head = getattr(self.cfg.task, "classification_head_name", None)
+        has_head = f"classification_heads.{head}.out_proj.bias" in weights
+        self.classification_head: str | None = head if has_head else None
+        self.model = self.task.build_model(self.cfg.model)
+        self.model.load_state_dict(weights, model_cfg=self.cfg.model)
+        self.model.eval()

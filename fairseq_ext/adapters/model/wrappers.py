@@ -1,0 +1,87 @@
+"""Working through the data-parallel wrappers that the trainer puts around a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch.distributed as dist
+from fairseq.distributed import FullyShardedDataParallel
+from fairseq.models import BaseFairseqModel
+from fairseq.modules import BaseLayer
+from torch import Tensor, nn
+
+from ...functional import not_compiled
+
+
+def uncompiled(module: Any) -> Any:
+    """The module that `torch.compile` was given."""
+    return getattr(module, "_modules", {}).get("_orig_mod", module)
+
+
+def unwrap(model: Any) -> Any:
+    """Without its data-parallel wrappers. One from `torch.compile` stays, so that it is used."""
+    return next((m for m in model.modules() if isinstance(uncompiled(m), BaseFairseqModel)), model)
+
+
+def weights(model: Any) -> Iterator[Tensor]:
+    """Its parameters, but first, inside FSDP's forward pass, the views that stand in for them."""
+    for module in model.modules():
+        if hasattr(module, "flat_params"):
+            break
+        views = (x for x in vars(module).values() if isinstance(x, Tensor))
+        yield from (view for view in views if isinstance(view._base, nn.Parameter))
+        yield from module.parameters(recurse=False)
+    yield from model.parameters()
+
+
+def has_checkpointed_layers(model: nn.Module) -> bool:
+    """Whether --checkpoint-activations is in force."""
+    return any(hasattr(module, "precheckpoint_forward") for module in model.modules())
+
+
+def communicates(model: nn.Module) -> bool:
+    """Whether its passes start collectives, so that all ranks must make the same ones."""
+    known = (FullyShardedDataParallel, nn.SyncBatchNorm, BaseLayer)
+    return (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1) and any(
+        isinstance(module, known) or getattr(module, "communicates", None) is True
+        for module in model.modules()
+    )
+
+
+@contextmanager
+def replaced(module: nn.Module, name: str, method: Callable[..., Any] | None) -> Iterator[None]:
+    """Override a method of one module. None gives the class's own method back."""
+    attributes = vars(module)
+    previous = attributes.pop(name, None)
+    if method is not None:
+        attributes[name] = method
+    try:
+        yield
+    finally:
+        attributes.pop(name, None)
+        if previous is not None:
+            attributes[name] = previous
+
+
+def inside_forward(
+    model: Any, net_input: Mapping[str, Any], compute: Callable[[Any], Tensor]
+) -> Tensor:
+    """Run `compute(unwrapped model)` as the wrapper's forward pass, and return its loss.
+
+    torch's DDP synchronises only what happens inside its `forward`, and judges which parameters
+    are unused from what that returns.
+    """
+    inner, compute = unwrap(model), not_compiled(compute)
+    if inner is model:
+        return compute(model)
+    own_forward = vars(inner).get("forward")
+
+    def forward(*_: Any, **__: Any) -> Tensor:
+        with replaced(inner, "forward", own_forward):
+            return compute(inner)
+
+    with replaced(inner, "forward", forward):
+        # torch's DDP cannot move no arguments at all to its device.
+        return model(**net_input) if net_input else model(None)

@@ -1,0 +1,291 @@
+"""What fairseq's trainer calls in a job whose criterion is ours.
+
+Each method that takes `original` stands in for the function of fairseq's that `patches.py` names.
+"""
+
+from __future__ import annotations
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, ClassVar, Protocol
+from weakref import WeakKeyDictionary, ref
+
+import torch
+import torch.distributed as dist
+from fairseq import checkpoint_utils
+from fairseq.data.iterators import GroupedIterator
+from fairseq.trainer import Trainer
+from torch import nn
+
+from ..model import uncompiled, unwrap
+from . import data_parallel
+from .progress import Progress
+from .step import Step
+from .stored import StoredState
+
+logger = logging.getLogger(__name__)
+
+Output = dict[str, Any]
+Original = Callable[..., Any]
+
+told_updates: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
+"""Outside the trainer, as in fairseq-validate or a user's loop, only the model is told."""
+
+
+class Needs(Protocol):
+    """What a criterion declares of itself."""
+
+    communicates: bool
+    dynamic_graph: bool
+    obstacle_to_sharding: str | None
+
+    def around_update(self, update: Callable[[], Output | None]) -> Output | None: ...
+
+
+class Statistics(Protocol):
+    def sum_over_ranks(
+        self,
+        outputs: Sequence[Output],
+        device: torch.device,
+        group: dist.ProcessGroup,
+        add_up: Callable[[list[Output]], tuple[list[Output], Any]],
+    ) -> tuple[list[Output], Any]: ...
+
+    def warn_of_missing(self) -> None: ...
+
+
+def num_updates(model: Any) -> int:
+    hooks = TrainerHooks.latest()
+    if hooks is not None and hooks.in_step:
+        return hooks.step.num_updates
+    return told_updates.get(uncompiled(unwrap(model)), 0)
+
+
+class TrainerHooks:
+    """A criterion's parts, which the trainer drives. Without a trainer they stay idle."""
+
+    latest: ClassVar[Callable[[], TrainerHooks | None]] = staticmethod(lambda: None)
+    """That of the process's newest trainer, for the callers that are handed no trainer."""
+
+    def __init__(self, statistics: Statistics) -> None:
+        self.step, self.stored, self.progress = Step(), StoredState(), Progress()
+        self.statistics = statistics
+        self.monitor: Callable[[Trainer, Callable[[], Output | None]], Output | None] | None = None
+        self.bypasses_ddp = False
+        self.in_step = False
+        self._names: dict[nn.Module, str] = {}
+        self._bypassed = data_parallel.BypassedGradients()
+        self._samples: Sequence[Any] | None = None
+        self._prepared = self._calls = self._failures = self._lost = 0
+        self._synced = self._nothing_learned = False
+
+    @contextmanager
+    def call(self, model: Any) -> Iterator[None]:
+        """Around each call of the criterion."""
+        step = self.step
+        step.sub_model = self._names.get(model, "")
+        if not self.in_step and (count := num_updates(model)) != step.num_updates:
+            step.num_updates, step._call = count, 0
+        yield
+        step._call += 1
+        self._calls += 1
+
+    def attach(self, original: Original, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        original(trainer, *args, **kwargs)
+        TrainerHooks.latest = ref(self)
+        model = trainer.get_model()
+        names = uncompiled(unwrap(model)).named_modules()
+        self._names = {module: name for name, module in names}
+        self.step._seed = trainer.cfg.common.seed
+        self.stored.describe(trainer.task)
+        parts = _our_criterions(trainer)
+        for part in parts:
+            vars(part)["_hooks"] = self
+        if any(part.dynamic_graph for part in parts):
+            self.bypasses_ddp = data_parallel.allow_dynamic_graph(trainer)
+        if trainer.is_fsdp:
+            obstacle = next(filter(None, (part.obstacle_to_sharding for part in parts)), None)
+            data_parallel.refuse_if_unshardable(trainer, obstacle)
+
+    @contextmanager
+    def _stepping(self, trainer: Trainer, samples: Sequence[Any] | None) -> Iterator[None]:
+        TrainerHooks.latest = ref(self)
+        self.step.num_updates, self._samples = trainer.get_num_updates(), samples
+        self.in_step, self._synced, self._nothing_learned = True, False, False
+        self._prepared = self._calls = self._failures = self._lost = 0
+        try:
+            yield
+        finally:
+            self.in_step, self.step.micro_batch, self.step.is_dummy_batch = False, 0, False
+
+    def begin_epoch(self, original: Original, trainer: Trainer, epoch: int) -> None:
+        self.progress.epoch = epoch
+        original(trainer, epoch)
+
+    def next_batch(self, original: Original, iterator: Any) -> Any:
+        started = time.perf_counter()
+        batch = original(iterator)
+        if isinstance(iterator, GroupedIterator):  # only training groups its batches
+            progress = self.progress
+            progress.data_wait = time.perf_counter() - started
+            progress.done_in_epoch, progress.updates_per_epoch = iterator.n, len(iterator)
+        return batch
+
+    def train_step(
+        self, original: Original, trainer: Trainer, samples: Any, *args: Any, **kwargs: Any
+    ) -> Output | None:
+        update = partial(original, trainer, samples, *args, **kwargs)
+        if self.monitor is not None:
+            update = partial(self.monitor, trainer, update)
+        update = partial(trainer.get_criterion().around_update, update)
+        with self._stepping(trainer, samples), self._bypassed.watching(trainer.model):
+            return update()
+
+    def valid_step(self, original: Original, trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
+        with self._stepping(trainer, None):
+            return original(trainer, *args, **kwargs)
+
+    def prepare_sample(
+        self, original: Original, trainer: Trainer, sample: Any, is_dummy: bool = False
+    ) -> tuple[Any, bool]:
+        if is_dummy or not self.in_step:  # with `is_dummy`, the trainer is calling itself
+            return original(trainer, sample, is_dummy)
+        step, samples = self.step, self._samples or ()
+        # After bad gradients the trainer goes through the update's batches again.
+        step.micro_batch, step._call = self._prepared % max(1, len(samples)), 0
+        self._prepared += 1
+        sample, step.is_dummy_batch = original(trainer, sample)
+        # When a rank's last micro-batch is a dummy, the trainer drops the sample size and log of
+        # its real ones too, yet keeps their gradients. Our `forward` zeroes a dummy itself, but
+        # some tasks never call it.
+        return sample, step.is_dummy_batch and not (any(samples) and self._calls)
+
+    def out_of_memory(self, original: Original, trainer: Trainer, error: Exception) -> None:
+        """Unless this raises, the trainer drops a training batch, or retries a validation batch."""
+        original(trainer, error)
+        micro_batch, samples = self.step.micro_batch, self._samples or ()
+        obstacle = data_parallel.obstacle_to_skipping(
+            trainer,
+            any(part.communicates for part in _our_criterions(trainer)),
+            training=bool(samples),
+            last_micro_batch=micro_batch == len(samples) - 1,
+        )
+        if obstacle and not self._synced:
+            raise RuntimeError(
+                f"{error} (This batch cannot be skipped, since the other ranks would wait for it: "
+                f"{obstacle}. Lower --max-tokens or --batch-size.)"
+            ) from error
+        # The trainer is about to zero the gradients of the earlier micro-batches too.
+        self._lost, self._failures = micro_batch - self._failures, self._failures + 1
+
+    def sync(
+        self,
+        original: Original,
+        trainer: Trainer,
+        outputs: list[Output],
+        *extras: Any,
+        ignore: bool = False,
+    ) -> Any:
+        # Tensors and plain numbers are sent apart, so ranks must not differ in that either.
+        numbers = [float(extra) for extra in extras]
+        lost, own = outputs[: self._lost], [] if ignore else outputs[self._lost :]
+        own = [output for output in own if output]
+        if lost and not ignore:
+            numbers[0] -= sum(float(output.get("sample_size", 0)) for output in lost)
+        if type(trainer.task).logging_outputs_can_be_summed(trainer.get_criterion()):
+            group = trainer.data_parallel_process_group
+            result = self.statistics.sum_over_ranks(
+                own, trainer.device, group, lambda x: original(trainer, x, *numbers)
+            )
+        else:
+            result = original(trainer, own, *numbers)
+        self._bypassed.average()
+        self._synced = True
+        if self._samples:
+            sample_size, failures, *_ = result[1]
+            self._nothing_learned = bool(failures) and not sample_size
+        return result
+
+    def clip_grad_norm(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        if self._nothing_learned:
+            # The one way in which the trainer leaves an update out. The loss scale stays as it is.
+            raise OverflowError("or rather none is left, since every rank ran out of memory")
+        return original(*args, **kwargs)
+
+    def consolidate_optimizer(self, original: Original, trainer: Trainer) -> None:
+        error = sys.exc_info()[1]
+        sharded = trainer.is_fsdp or trainer.cfg.distributed_training.zero_sharding != "none"
+        # The trainer wants to write crash.pt, for which the other ranks would have to join in.
+        sharded = sharded and trainer.data_parallel_world_size > 1
+        if error and sharded and self.in_step and not self._synced:
+            raise error
+        original(trainer)
+
+    def state_dict(self, original: Original, trainer: Trainer) -> Any:
+        state = original(trainer)
+        self.stored.save(state["extra_state"])
+        return state
+
+    def save_checkpoint(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        # Every run comes here, at the latest at its end, and by then has usually validated.
+        self.statistics.warn_of_missing()
+        return original(*args, **kwargs)
+
+    def load_checkpoint(
+        self,
+        original: Original,
+        trainer: Trainer,
+        filename: str,
+        reset_optimizer: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        load = partial(original, trainer, filename, reset_optimizer, *args, **kwargs)
+        if reset_optimizer:
+            return load()
+        try:
+            extra_state = load()
+        except Exception as error:
+            # A dictionary of another size fails there first, as a matter of architecture.
+            if "architectures match" in str(error):
+                state = checkpoint_utils.load_checkpoint_to_cpu(filename)
+                self.stored.check(state["extra_state"], filename)
+            raise
+        self.stored.check(extra_state or {}, filename)
+        _check_same_update(trainer, filename)
+        if extra_state and trainer.get_num_updates() and not kwargs.get("reset_meters"):
+            self.stored.restore(extra_state)
+        limits = trainer.cfg.optimization
+        if 0 < limits.max_update <= trainer.get_num_updates():
+            # fairseq looks at --max-update only after an update, but at this one before.
+            logger.info(f"{filename} has reached --max-update, so there is nothing left to train")
+            limits.max_epoch = -1
+        return extra_state
+
+
+def _check_same_update(trainer: Trainer, filename: str) -> None:
+    """With a file per rank, a run may have been killed when only some of them were written."""
+    if trainer.is_fsdp and trainer.data_parallel_world_size > 1:
+        count = trainer.get_num_updates()
+        bounds = torch.tensor([count, -count], device=trainer.device)
+        dist.all_reduce(bounds, dist.ReduceOp.MAX, trainer.data_parallel_process_group)
+        if bounds.sum():
+            raise ValueError(
+                f"{filename} and the other ranks' shards are from different updates "
+                f"({-int(bounds[1])} to {int(bounds[0])}); give an earlier, complete set as "
+                "--restore-file"
+            )
+
+
+def hooks_of(criterion: object) -> TrainerHooks | None:
+    hooks = getattr(criterion, "_hooks", None)
+    return hooks if isinstance(hooks, TrainerHooks) else None
+
+
+def _our_criterions(trainer: Trainer) -> list[Needs]:
+    """The trainer's, and those inside it."""
+    return [part for part in trainer.get_criterion().modules() if hooks_of(part)]

@@ -1,0 +1,157 @@
+"""Every lasting patch that we make to fairseq, apart from the repairs in `compat`.
+
+They are applied when the criterions are imported. All but the last two act only in a job whose
+criterion is ours.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, NamedTuple
+
+from fairseq import checkpoint_utils
+from fairseq.data.iterators import CountingIterator
+from fairseq.models import BaseFairseqModel
+from fairseq.sequence_generator import SequenceGenerator
+from fairseq.trainer import Trainer
+
+from ..model import block_repeats
+from .hooks import TrainerHooks, hooks_of, told_updates
+
+
+class Patch(NamedTuple):
+    owner: Any
+    name: str
+    stand_in: Callable[..., Any]
+    """Takes the original function, and then its arguments."""
+    purpose: str
+
+    @property
+    def target(self) -> str:
+        return f"{self.owner.__name__.rpartition('.')[2]}.{self.name}"
+
+
+def _of_trainer(trainer: Trainer, *_: Any, **__: Any) -> TrainerHooks | None:
+    return hooks_of(trainer.get_criterion())
+
+
+def _of_new_trainer(
+    _trainer: Any, cfg: Any, task: Any, model: Any, criterion: Any, *_: Any, **__: Any
+) -> TrainerHooks | None:
+    TrainerHooks.latest = lambda: None
+    return hooks_of(criterion)
+
+
+def _of_second_argument(cfg: Any, trainer: Any, *_: Any, **__: Any) -> TrainerHooks | None:
+    return _of_trainer(trainer) if isinstance(trainer, Trainer) else None
+
+
+def _of_latest_trainer(*_: Any) -> TrainerHooks | None:
+    return TrainerHooks.latest()
+
+
+def _to(method: Callable[..., Any], find: Callable[..., TrainerHooks | None] = _of_trainer) -> Any:
+    def stand_in(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        hooks = find(*args, **kwargs)
+        if hooks is None:
+            return original(*args, **kwargs)
+        return method(hooks, original, *args, **kwargs)
+
+    return stand_in
+
+
+def _remember_updates(original: Callable[..., None], model: Any, num_updates: int) -> None:
+    told_updates[model] = num_updates
+    original(model, num_updates)
+
+
+PATCHES = (
+    Patch(
+        Trainer,
+        "__init__",
+        _to(TrainerHooks.attach, _of_new_trainer),
+        "fits --ddp-backend to the criterion, or refuses it",
+    ),
+    Patch(
+        Trainer, "begin_epoch", _to(TrainerHooks.begin_epoch), "notes the epoch, for the time left"
+    ),
+    Patch(
+        Trainer,
+        "train_step",
+        _to(TrainerHooks.train_step),
+        "fills self.step, and watches the update",
+    ),
+    Patch(Trainer, "valid_step", _to(TrainerHooks.valid_step), "fills self.step"),
+    Patch(
+        Trainer,
+        "_prepare_sample",
+        _to(TrainerHooks.prepare_sample),
+        "marks micro-batches and dummies",
+    ),
+    Patch(
+        Trainer,
+        "_log_oom",
+        _to(TrainerHooks.out_of_memory),
+        "stops the run if skipping the batch would leave other ranks waiting",
+    ),
+    Patch(
+        Trainer,
+        "_aggregate_logging_outputs",
+        _to(TrainerHooks.sync),
+        "gives all ranks the same statistics, and averages gradients that DDP did not see",
+    ),
+    Patch(
+        Trainer,
+        "clip_grad_norm",
+        _to(TrainerHooks.clip_grad_norm),
+        "leaves out an update in which every rank ran out of memory",
+    ),
+    Patch(
+        Trainer,
+        "consolidate_optimizer",
+        _to(TrainerHooks.consolidate_optimizer),
+        "leaves out crash.pt where one rank cannot write it alone",
+    ),
+    Patch(Trainer, "state_dict", _to(TrainerHooks.state_dict), "adds the criterion's stored state"),
+    Patch(
+        Trainer,
+        "load_checkpoint",
+        _to(TrainerHooks.load_checkpoint),
+        "restores that state, and refuses changed dictionaries",
+    ),
+    Patch(
+        checkpoint_utils,
+        "save_checkpoint",
+        _to(TrainerHooks.save_checkpoint, _of_second_argument),
+        "warns of a statistic that has had no value",
+    ),
+    Patch(
+        CountingIterator,
+        "__next__",
+        _to(TrainerHooks.next_batch, _of_latest_trainer),
+        "times the wait for data",
+    ),
+    Patch(
+        BaseFairseqModel,
+        "set_num_updates",
+        _remember_updates,
+        "remembers the update count, for use outside the trainer",
+    ),
+    # It changes what is generated, so it is no repair: those reach jobs that use nothing of ours.
+    Patch(SequenceGenerator, "__init__", block_repeats, "makes --no-repeat-ngram-size work"),
+)
+
+
+def _patched(original: Callable[..., Any], stand_in: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return stand_in(original, *args, **kwargs)
+
+    return patched
+
+
+@cache
+def apply_patches() -> None:
+    for owner, name, stand_in, _ in PATCHES:
+        setattr(owner, name, _patched(getattr(owner, name), stand_in))

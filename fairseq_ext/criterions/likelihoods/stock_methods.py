@@ -1,0 +1,85 @@
+"""The methods of fairseq's two cross-entropies that tasks call and subclasses override.
+
+Both cases make the logits themselves, so they get stock's steps, unfused.
+"""
+
+from typing import Any
+
+from fairseq.criterions.cross_entropy import CrossEntropyCriterion
+from fairseq.criterions.label_smoothed_cross_entropy import (
+    LabelSmoothedCrossEntropyCriterion,
+    label_smoothed_nll_loss,
+)
+from torch import Tensor
+
+from .. import Model, Sample, Task
+from ..terms import Values
+from .smoothed import SmoothedConfig, SmoothedTokens, mass_of_others
+from .tokens import Tokens
+
+
+def _overrides(criterion: Tokens, base: type, *names: str) -> bool:
+    return any(getattr(type(criterion), name) is not getattr(base, name) for name in names)
+
+
+def _refuse_what_stock_lacks(criterion: Tokens) -> None:
+    names = ("z_loss", "drop_worst_ratio", "subtract_target_entropy")
+    given = [name for name in names if getattr(criterion.cfg, name, None)]
+    for name in given + ["loss_terms"] * bool(criterion.terms):
+        raise ValueError(
+            f"--{name.replace('_', '-')} does not work with a task or a subclass that uses "
+            "compute_loss; leave it out"
+        )
+
+
+def _stock_steps(
+    criterion: Any, model: Model, sample: Sample, reduction: str
+) -> tuple[Any, Values]:
+    _refuse_what_stock_lacks(criterion)
+    output = model(**sample["net_input"])
+    loss, nll = criterion.compute_loss(model, output, sample, reduce=reduction == "sum")
+    size = len(sample["target"]) if criterion.sentence_avg else sample["ntokens"]
+    return output, {"loss": loss, "nll_loss": nll, "sample_size": size}
+
+
+class StockCrossEntropy(Tokens):
+    def compute(self, model: Model, sample: Sample, reduction: str = "sum") -> Values:
+        if not _overrides(self, StockCrossEntropy, "compute_loss"):
+            return super().compute(model, sample, reduction)
+        _, values = _stock_steps(self, model, sample, reduction)
+        del values["nll_loss"]
+        return {**values, "nll_loss": values["loss"]} if self.sentence_avg else values
+
+    def compute_loss(
+        self, model: Model, net_output: Any, sample: Sample, reduce: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        _refuse_what_stock_lacks(self)
+        return CrossEntropyCriterion.compute_loss(self, model, net_output, sample, reduce)
+
+
+class StockLabelSmoothed(SmoothedTokens):
+    get_lprobs_and_target = LabelSmoothedCrossEntropyCriterion.get_lprobs_and_target
+    compute_accuracy = LabelSmoothedCrossEntropyCriterion.compute_accuracy
+
+    def __init__(self, cfg: SmoothedConfig, task: Task) -> None:
+        super().__init__(cfg, task)
+        # The stock class's attributes, which its methods and its subclasses read.
+        self.eps, self.ignore_prefix_size = cfg.label_smoothing, cfg.ignore_prefix_size
+        self.report_accuracy = cfg.report_accuracy
+
+    def compute(self, model: Model, sample: Sample, reduction: str = "sum") -> Values:
+        methods = ("compute_loss", "compute_accuracy", "get_lprobs_and_target")
+        if not _overrides(self, StockLabelSmoothed, *methods):
+            return super().compute(model, sample, reduction)
+        output, values = _stock_steps(self, model, sample, reduction)
+        if self.report_accuracy:
+            values["n_correct"], values["total"] = self.compute_accuracy(model, output, sample)
+        return values
+
+    def compute_loss(
+        self, model: Model, net_output: Any, sample: Sample, reduce: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        _refuse_what_stock_lacks(self)
+        log_probs, target = self.get_lprobs_and_target(model, net_output, sample)
+        others = mass_of_others(self.cfg, self.eps, log_probs.shape[-1])
+        return label_smoothed_nll_loss(log_probs, target, others, self.padding_idx, reduce)

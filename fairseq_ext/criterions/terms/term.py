@@ -1,0 +1,64 @@
+"""A term, and the two values through which it meets a likelihood that it does not know."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from ...functional import Terms
+from ...metrics import Statistic
+from .. import Model, Noise, Sample, Step, Task
+
+Values = dict[str, Any]
+
+
+@dataclass
+class Passes:
+    """What the terms ask a likelihood to run for one batch."""
+
+    views: int = 1
+    noise: Noise | None = None
+    teachers: list[Model] = field(default_factory=list)
+    read: Callable[[Any], Any] | None = None
+    """To be called on the model's output for the first view."""
+
+
+@dataclass(frozen=True)
+class Views:
+    """What the likelihood got from the model."""
+
+    scores: Sequence[Any]
+    """Per view, in the likelihood's own form."""
+    output: Any
+    reading: Any
+    """What `Passes.read` returned."""
+    size_per_sentence: float = 1.0
+
+
+class Term:
+    """For each batch it asks for passes, gives its weights, and reports, in that order."""
+
+    config: ClassVar[type]
+    """Its flags. They are read only if the term is on."""
+    statistics: ClassVar[Sequence[Statistic]] = ()
+    in_validation: ClassVar[bool] = False
+
+    def __init__(self, cfg: Any, task: Task) -> None:
+        self.cfg = cfg
+
+    @property
+    def has_weight(self) -> bool:
+        """A term with none is left out, with the passes that it would ask for."""
+        return True
+
+    def ask(self, passes: Passes, model: Model, sample: Sample, step: Step) -> None:
+        """Add what it needs to `passes`."""
+
+    def weigh(self, terms: Terms, views: Views) -> Terms:
+        return terms
+
+    def report(self, values: Values, terms: Terms, views: Views) -> Values:
+        """What to change in the likelihood's `values`, among which are `kl` and `teacher_kl`."""
+        return {}
+
+    def around_update(self, update: Callable[[], Any]) -> Any:
+        return update()
