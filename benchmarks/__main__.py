@@ -38,6 +38,7 @@ BENCHMARKS: dict[str, tuple[Callable[..., str], str | None]] = {
     "contrastive": (contrastive.loss, None),
     "contrastive-large": (contrastive.large_batch, None),
     "words-per-second": (training.words_per_second, "multi30k"),
+    "terms": (training.terms_on_two_ranks, "multi30k"),
     "large-vocabulary": (whole_runs.translation, None),
     "masked-lm": (whole_runs.masked_lm, "multi30k"),
     "fp16": (training.fp16_curves, "multi30k"),

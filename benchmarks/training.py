@@ -97,6 +97,34 @@ def fp16_curves(multi30k: Path) -> str:
     return table(["Loss in bits", *header], rows)
 
 
+def terms_on_two_ranks(multi30k: Path) -> str:
+    """A teacher, then students with R3F and distillation, through torchrun on gloo."""
+    data, folder = full_vocabulary(multi30k), WORK / "terms"
+    common = f"{pipeline.transformer()} {SMALL_RUN} --max-tokens 2048 --distributed-backend gloo"
+    pipeline.train(data, folder / "teacher", common, "--max-update 200 --criterion", FUSED, ranks=2)
+    student = (
+        *(common, "--r3f-lambda 0.01 --distill-temperature 2 --max-update 20 --log-interval 1"),
+        *(
+            "--ddp-backend legacy_ddp --no-save --teacher-path",
+            folder / "teacher/checkpoint_last.pt",
+        ),
+    )
+    runs = {
+        "plain formula": ("plain_terms --user-dir", Path(__file__).parent / "plain_terms"),
+        "`--loss-terms r3f,distill`": (FUSED, "--loss-terms r3f,distill"),
+    }
+    seconds: dict[str, list[float]] = {name: [] for name in runs}
+    nll = {}
+    for name, criterion in list(runs.items()) * 2:
+        log = pipeline.train(data, folder / "student", *student, "--criterion", *criterion, ranks=2)
+        # `ups` has two decimals, which is too few here.
+        seconds[name] += [x["wpb"] / x["wps"] for x in read_records(log, "train_inner")[1:]]
+        nll[name] = validation_nll(log)
+    ours = fmean(list(seconds.values())[1])
+    rows = [[n, f"{fmean(x):.2f}", f"{fmean(x) / ours:.2f}", nll[n]] for n, x in seconds.items()]
+    return table(["Student", "Seconds per update", "× ours", "Validation NLL (bits)"], rows)
+
+
 def validation_nll(log: str) -> str:
     return f"{read_records(log, 'valid')[-1]['nll_loss']:.3f}"
 

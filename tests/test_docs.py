@@ -180,6 +180,9 @@ def test_a_page_lists_its_dataclass(name):
     for section in (ROOT / "criterions/README.md").read_text().split("\n### ")[1:]:
         anchor = section.partition("\n")[0].lower().replace(" ", "-")
         page += section * (f"(README.md#{anchor})" in page.partition("## Flags")[2])
+    for section in (ROOT / "criterions/terms.md").read_text().split("\n## ")[1:]:
+        links = ("(terms.md)", f"(terms.md#{section.split('`')[1]})")
+        page += section * any(link in page.partition("## Flags")[2] for link in links)
     rows = re.findall(r"^\| `--([\w-]+)` \| (\S+) \|", page, re.MULTILINE)
     assert dict(rows) == {
         field.name.replace("_", "-"): {"None": "none", "False": "off"}.get(

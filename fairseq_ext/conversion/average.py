@@ -125,8 +125,8 @@ def average(paths: Sequence[Path], output: Path) -> None:
             state = _open(path)
             first = first or _description(state)
             _check_alike(first, _description(state), (paths[0], path))
-            if twin := by_updates.get(_updates(state)):
-                logger.warning(f"{twin} and {path} are from the same update; both count")
+            if same := by_updates.get(_updates(state)):
+                logger.warning(f"{same} and {path} are from the same update; both count")
             by_updates[_updates(state)] = path
             _add(sums, _tensors(state), path)
             del state

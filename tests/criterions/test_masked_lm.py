@@ -66,7 +66,7 @@ def test_rdrop(data, prefix):
     assert_same_loss(loss, expected, model, 1e-3)
 
 
-def test_only_the_twin_of_masked_lm_passes_the_models_own_probabilities_by(data):
+def test_only_the_drop_in_for_masked_lm_passes_the_models_own_probabilities_by(data):
     for name in ("masked_lm", "label_smoothed_cross_entropy"):
         model, criterion, sample, _ = masked_lm(data, f"--criterion fused_{name}")
         model.get_normalized_probs = lambda output, log_probs: (output[0] / 2).log_softmax(-1)

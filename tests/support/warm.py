@@ -18,20 +18,20 @@ from omegaconf.nodes import ValueNode
 
 
 def _copy_node(node, parent):
-    twin = object.__new__(type(node))
+    clone = object.__new__(type(node))
     metadata = object.__new__(type(node._metadata))
     vars(metadata).update(vars(node._metadata), flags=copy.copy(node._metadata.flags))
     resolved = metadata.resolver_cache
     metadata.resolver_cache = copy.deepcopy(resolved) if resolved else resolved.copy()
-    fields = vars(twin)
+    fields = vars(clone)
     fields.update(vars(node), _metadata=metadata, _parent=parent)
     if isinstance(node, ValueNode):
         fields["_val"] = copy.deepcopy(fields["_val"])
     elif isinstance(content := fields["_content"], dict):
-        fields["_content"] = {key: _copy_node(child, twin) for key, child in content.items()}
+        fields["_content"] = {key: _copy_node(child, clone) for key, child in content.items()}
     elif isinstance(content, list):
-        fields["_content"] = [_copy_node(child, twin) for child in content]
-    return twin
+        fields["_content"] = [_copy_node(child, clone) for child in content]
+    return clone
 
 
 def _skip_annotations(function):

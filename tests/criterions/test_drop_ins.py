@@ -1,4 +1,4 @@
-"""Each twin of a stock criterion has its flags, its log and its numbers."""
+"""Each drop-in for a stock criterion has its flags, its log and its numbers."""
 
 import dataclasses
 from functools import cache
@@ -21,7 +21,7 @@ from tests.support.commands import (
 from tests.support.models import MASKED_LM, SPEECH, assert_same_loss, build, folder_for
 
 SMOOTHED = "--label-smoothing 0.1"
-TWINS = {
+DROP_INS = {
     "cross_entropy": TRANSFORMER,
     "masked_lm": MASKED_LM,
     "label_smoothed_cross_entropy_with_ctc": (
@@ -37,7 +37,7 @@ TWINS = {
 def fit(data, folder, name, flags, fused, **how):
     criterion = f"--criterion {'fused_' * fused}{name} --lr 0.02 {flags}"
     how = how if fused else {**how, "user_dir": None}
-    return train(folder_for(data, TWINS[name]), folder, criterion, model=TWINS[name], **how)
+    return train(folder_for(data, DROP_INS[name]), folder, criterion, model=DROP_INS[name], **how)
 
 
 @pytest.fixture(scope="module")
@@ -50,12 +50,12 @@ def stock(data, tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("name", TWINS)
+@pytest.mark.parametrize("name", DROP_INS)
 @pytest.mark.parametrize("flags", ["", "--sentence-avg"])
 def test_one_batch(data, name, flags, caplog):
     caplog.set_level("INFO")
-    _, model, fused, sample = build(data, f"{TWINS[name]} --criterion fused_{name} {flags}")
-    original = build(data, f"{TWINS[name]} --criterion {name} {flags}").criterion
+    _, model, fused, sample = build(data, f"{DROP_INS[name]} --criterion fused_{name} {flags}")
+    original = build(data, f"{DROP_INS[name]} --criterion {name} {flags}").criterion
     (loss, size, log), (expected, expected_size, expected_log) = (
         criterion(model, sample) for criterion in (fused, original)
     )
@@ -65,13 +65,15 @@ def test_one_batch(data, name, flags, caplog):
         assert float(log[key]) == pytest.approx(float(value), rel=1e-5), key
 
 
-@pytest.mark.parametrize("name", TWINS)
+@pytest.mark.parametrize("name", DROP_INS)
 def test_the_unreduced_loss_is_stocks(data, name, monkeypatch):
     # Stock's joint CTC can add up no more than one sentence, and cannot log it.
     monkeypatch.setattr(utils, "item", lambda tensor: tensor)
     sentences = 1 if "ctc" in name else 5
-    _, model, fused, sample = build(data, f"{TWINS[name]} --criterion fused_{name}", sentences)
-    expected = build(data, f"{TWINS[name]} --criterion {name}").criterion(model, sample, False)[0]
+    _, model, fused, sample = build(data, f"{DROP_INS[name]} --criterion fused_{name}", sentences)
+    expected = build(data, f"{DROP_INS[name]} --criterion {name}").criterion(model, sample, False)[
+        0
+    ]
     loss = fused(model, sample, reduce=False)[0]
     assert loss.numel() > 1
     # Stock's masked_lm always sums.
@@ -80,14 +82,14 @@ def test_the_unreduced_loss_is_stocks(data, name, monkeypatch):
 
 def test_a_sentence_with_too_few_frames_has_no_ctc_loss(data):
     name = "label_smoothed_cross_entropy_with_ctc"
-    _, model, fused, sample = build(data, f"{TWINS[name]} --criterion fused_{name}")
+    _, model, fused, sample = build(data, f"{DROP_INS[name]} --criterion fused_{name}")
     sample["net_input"]["src_lengths"][-1] = 1
-    expected = build(data, f"{TWINS[name]} --criterion {name}").criterion(model, sample)[0]
+    expected = build(data, f"{DROP_INS[name]} --criterion {name}").criterion(model, sample)[0]
     assert expected.isfinite()
     assert_same_loss(fused(model, sample)[0], expected, model)
 
 
-@pytest.mark.parametrize("name", TWINS)
+@pytest.mark.parametrize("name", DROP_INS)
 def test_it_has_the_stock_flags_and_defaults(name):
     ours, theirs = (
         {field.name: field.default for field in dataclasses.fields(CRITERION_DATACLASS_REGISTRY[x])}
@@ -96,7 +98,7 @@ def test_it_has_the_stock_flags_and_defaults(name):
     assert theirs.items() - ours.items() <= {("_name", name), ("tpu", "${common.tpu}")}
 
 
-@pytest.mark.parametrize("name", TWINS)
+@pytest.mark.parametrize("name", DROP_INS)
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.sampled("2-")
 def test_twenty_updates_follow_stock(data, tmp_path, stock, name, ranks):
@@ -107,7 +109,7 @@ def test_twenty_updates_follow_stock(data, tmp_path, stock, name, ranks):
     assert_same_log(fused, stock(name, ranks))
 
 
-@pytest.mark.parametrize("name", TWINS)
+@pytest.mark.parametrize("name", DROP_INS)
 @resumes_exactly
 def test_it_takes_over_a_running_job(data, tmp_path, stock, name):
     fit(data, tmp_path, name, "--max-update 7", False)
