@@ -15,7 +15,7 @@ def hashable_dataclasses() -> Iterator[None]:
     """Give `__hash__` to the dataclasses that fairseq and hydra define inside this block.
 
     Both use dataclass instances as defaults, which Python 3.11 accepts only if they are hashable.
-    That function is private, but a module that is imported meanwhile would keep a replaced `dataclass`.
+    The function is private, but a module imported meanwhile would keep a replaced `dataclass`.
     """
     import dataclasses
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from functools import partial
 from pathlib import Path
@@ -50,7 +51,8 @@ def test_resumes_to_where_that_release_went(stored, name):
 def test_its_fingerprint_still_guards_the_labels(stored):
     labels = stored / "labelled/label/dict.txt"
     labels.write_text("".join(reversed(labels.read_text().splitlines(keepends=True))))
-    assert "dictionary or labels changed" in resume(stored, "classifier", check=False).log
+    log = resume(stored, "classifier", check=False).log
+    assert re.search("(dictionary or labels|label dictionary) changed", log)
 
 
 def test_predicts_what_that_release_did(stored, monkeypatch):

@@ -1,7 +1,8 @@
 """Makes fairseq's start-up cheaper for the tests, without changing what it does.
 
-It spends seconds per run in omegaconf's generic deep copies and in Hydra's parser. The tests that
-start a program afresh run without any of this.
+It spends seconds per run in omegaconf's generic deep copies, in Hydra's parser, and in composing
+the same defaults. `test_warm.py` checks the result, and the tests that start a program afresh run
+without any of this.
 """
 
 import __future__
@@ -12,8 +13,9 @@ import inspect
 from functools import cache
 
 import omegaconf
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from omegaconf import DictConfig, ListConfig
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.nodes import ValueNode
 
 
@@ -41,9 +43,45 @@ def _skip_annotations(function):
     function.__code__ = scope[function.__name__].__code__
 
 
+def _compose_once(compose):
+    """Start each config from the same composed defaults, and apply only what differs from them."""
+    base, plain = [], set()
+
+    def quickly(name, overrides, strict):
+        loader = GlobalHydra.instance().config_loader()
+        parse = OverridesParser.create().parse_overrides
+        if not base:
+            # The later one first, since Hydra deletes them by their original positions.
+            base.append(compose(name, ["~lr_scheduler", "~criterion"], strict=strict))
+            for text in overrides:
+                key = text.partition("=")[0]
+                if "." in key and (node := base[0].get(key.partition(".")[0])):
+                    before = OmegaConf.to_container(node)
+                    trial = OmegaConf.create({key.partition(".")[0]: node})
+                    loader._apply_overrides_to_config(parse([text]), trial)
+                    if OmegaConf.to_container(trial).popitem()[1] == before:
+                        plain.add(text)
+        cfg = copy.deepcopy(base[0])
+        groups, rest = loader.split_by_override_type(
+            parse([x for x in overrides if x not in plain])
+        )
+        chosen = {group.key_or_group: group.value() for group in groups}
+        for group, choice in {
+            "criterion": "cross_entropy",
+            "lr_scheduler": "fixed",
+            **chosen,
+        }.items():
+            cfg.merge_with(loader._load_config_impl(f"{group}/{choice}", None, False)[0])
+        loader._apply_overrides_to_config(rest, cfg)
+        return cfg
+
+    quickly.slowly = compose
+    return quickly
+
+
 def _warm_up():
     from fairseq import options
-    from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+    from fairseq.dataclass import utils
 
     # As from omegaconf 2.1 on, a copy looks its interpolations up in the original's parent.
     for node_class in (DictConfig, ListConfig, *ValueNode.__subclasses__()):
@@ -52,9 +90,10 @@ def _warm_up():
     parse, parser = OverridesParser.parse_rule, OverridesParser.create()
     parsed = cache(lambda *rule: parse(parser, *rule))
     OverridesParser.parse_rule = lambda _, *rule: copy.copy(parsed(*rule))
+    utils.compose = _compose_once(utils.compose)
     # Forked commands inherit the caches that this fills.
     flags = ["data", "--arch", "transformer", "--optimizer", "nag"]
-    convert_namespace_to_omegaconf(
+    utils.convert_namespace_to_omegaconf(
         options.parse_args_and_arch(options.get_training_parser(), flags)
     )
 
