@@ -40,6 +40,11 @@ class Repair(NamedTuple):
 REPAIRS = (
     Repair("safe-checkpoints", checkpoints.LOADING_MODULES, checkpoints.load_safely),
     Repair("atomic-checkpoints", ("fairseq.checkpoint_utils",), saving.save_atomically),
+    Repair(
+        "async-checkpoints",
+        ("fairseq.distributed.utils", "fairseq_cli.train"),
+        saving.write_in_step,
+    ),
     Repair("better-transformer", ("fairseq.modules.transformer_layer",), models.disable_fast_path),
     Repair("numpy-aliases", models.NUMPY_ALIAS_MODULES, models.restore_numpy_aliases),
     Repair("torch-version", models.ENCODER_MODULES, models.simplify_torch_version),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import io
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -84,4 +85,29 @@ def save_atomically(module: ModuleType) -> bool:
         torch=Overlay(torch, save=save_from_start),
         torch_persistent_save=torch_persistent_save,
     )
+    return True
+
+
+def _turn_off_asynchronous_writes(function: Any) -> Any:
+    @wraps(function)
+    def with_whole_writes(cfg: Any, *args: Any, **options: Any) -> Any:
+        settings = getattr(cfg, "checkpoint", None)
+        if settings is not None and getattr(settings, "write_checkpoints_asynchronously", False):
+            settings.write_checkpoints_asynchronously = False
+            logging.getLogger("fairseq_ext").warning(
+                "training waits for each checkpoint despite --write-checkpoints-asynchronously, "
+                "since fairseq's own queue corrupts the files and hides a failed write"
+            )
+        return function(cfg, *args, **options)
+
+    return with_whole_writes
+
+
+def write_in_step(module: ModuleType) -> bool:
+    """iopath queues torch's buffers without copying them, and fairseq then makes no other copies.
+
+    A script may call either function, or be `train.py` itself under another name.
+    """
+    for name in vars(module).keys() & {"call_main", "main"}:
+        setattr(module, name, _turn_off_asynchronous_writes(getattr(module, name)))
     return True

@@ -114,7 +114,7 @@ class Criterion(OverridableNames, FairseqCriterion):
             read: is given the model's output, and may use its logits, which ends the fusing.
         """
         options = HeadOptions(ignore_prefix_size, masked_lm, logits, read)
-        return self._heads(model, sample, options)[0]
+        return self._heads(model, sample, options, self._hooks.on_host)[0]
 
     def twin_heads(
         self,
@@ -135,7 +135,9 @@ class Criterion(OverridableNames, FairseqCriterion):
         that each has its own `output`. The other arguments are those of `head`.
         """
         options = HeadOptions(ignore_prefix_size, masked_lm, logits, read)
-        first, second = self._heads(model, sample, options, views=2, noise=noise, separate=separate)
+        first, second = self._heads(
+            model, sample, options, self._hooks.on_host, views=2, noise=noise, separate=separate
+        )
         return first, second
 
     def twin_outputs(
@@ -165,6 +167,11 @@ class Criterion(OverridableNames, FairseqCriterion):
         """The model's output for each `size` sentences. The backward pass runs each chunk again."""
         sentences = _batch_sizes(sample)["nsentences"]
         return encode_in_chunks(model, sample["net_input"], sentences, size, self._layout)
+
+    @overridable_method
+    def on_host(self, target: Tensor) -> Tensor:
+        """`target.cpu()`, but with no wait for the device if it is the batch's own `target`."""
+        return self._hooks.on_host(target)
 
     @staticmethod
     def num_updates(model: Model) -> int:

@@ -33,6 +33,7 @@ from ._parallel import (
     raise_if_any_failed,
     rank_in,
     with_value,
+    world_size,
 )
 
 
@@ -141,6 +142,8 @@ def _row_counts(a: Tensor, b: Tensor, pair_ids: Tensor | None, group: Group) -> 
             )
     except ValueError as error:
         problem = error
+    if problem is None and world_size(group) == 1:
+        return [len(a)]  # with no wait for the device
     own = [-1, 0, 0] if problem else [*a.shape, pair_ids is not None]
     counts, dims, with_ids = all_gather(integers(own, a.device), group).T.tolist()
     raise_if_any_failed([count < 0 for count in counts], problem)

@@ -57,7 +57,8 @@ class RankAlignment:
         # Names cross the network only in a step in which some rank has a new one.
         own = {key: tuple(totals[key].shape[key.endswith(ROWS_SUFFIX) :]) for key in totals}
         is_new = any(self._shapes.get(key) != shape for key, shape in own.items())
-        flags = torch.tensor([is_new, *(key in own for key in self._shapes)], device=device).int()
+        flags = torch.tensor([is_new, *(key in own for key in self._shapes)], device="cpu")
+        flags = flags.int().to(device, non_blocking=True)
         dist.all_reduce(flags, dist.ReduceOp.MAX, group)
         any_new, *present = flags.tolist()
         if not any_new:

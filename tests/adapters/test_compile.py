@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.commands import ROOT, TRANSFORMER, assert_same_weights, train
+from tests.support.commands import NO_CASE, ROOT, TRANSFORMER, assert_same_weights, train
 from tests.support.models import assert_same_loss, build
 
 pytestmark = pytest.mark.slow
@@ -31,9 +31,10 @@ def decoder_alone(model, **how):
 def test_one_batch(data, caplog, compile_model, flags):
     torch.compiler.reset()
     _, model, criterion, sample = build(data, f"{TRANSFORMER} {flags}")
-    expected, graphs = criterion(model, sample)[0], []
+    expected, graphs = [criterion(model, sample)[0] for _ in range(2)][1], []
     compiled = compile_model(model, backend=lambda g, _: graphs.append(g) or g.forward)
     criterion = build(data, f"{TRANSFORMER} {flags}").criterion
+    criterion(compiled, sample)  # a first batch is checked, and not compiled
     assert_same_loss(criterion(compiled, sample)[0], expected, model)
     first = len(graphs)
     criterion(compiled, sample)
@@ -41,6 +42,7 @@ def test_one_batch(data, caplog, compile_model, flags):
     assert "logits path" not in caplog.text
 
 
+@pytest.mark.sampled(NO_CASE)
 def test_fairseq_train_on_two_ranks(data, tmp_path):
     flags = f"{FUSED} --max-update 2 --disable-validation --no-save"
     plugin = {"user_dir": ROOT / "tests/support/scripted"}

@@ -15,6 +15,8 @@ from fairseq.modules.checkpoint_activations import checkpoint_wrapper
 from fairseq.modules.quant_noise import quant_noise
 from torch import nn
 from torch.nn.utils import parametrizations, prune
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from tests.criterions.test_label_smoothed import FUSED, STOCK
@@ -104,6 +106,56 @@ def decay_weight(self, x):
     return linear(self, x)
 
 
+def decay_later(self, x):
+    self.calls += len(x) > 2
+    return decay_weight(self, x) if self.calls > 1 else linear(self, x)
+
+
+def binarise_around(projection, module=None):
+    def before(*_):
+        projection.trained = projection.weight.data.clone()
+        projection.weight.data.sign_()
+
+    def after(*_):
+        projection.weight.data.copy_(projection.trained)
+
+    (module or projection).register_forward_pre_hook(before)
+    (module or projection).register_forward_hook(after)
+
+
+def exchange_around(projection):
+    def before(*_):
+        projection.trained = [projection.weight]
+        projection._parameters["weight"] = projection.weight * 2
+
+    projection.register_forward_pre_hook(before)
+    projection.register_forward_hook(lambda m, *_: m._parameters.update(weight=m.trained[0]))
+
+
+def tanh_first(projection):
+    projection.register_forward_hook(lambda *x: x[2].tanh(), prepend=True)
+
+
+def write_rows(self, x):
+    self.weight.detach()[3] += 0.1
+    return linear(self, x)
+
+
+def write_out(self, x):
+    torch.add(self.bias.data, 0.1, out=self.bias.data)
+    return linear(self, x)
+
+
+def decay_body(model):
+    model.encoder.layers[0].fc1.register_forward_pre_hook(
+        lambda module, _: torch._foreach_mul_([module.weight.data], 0.9) and None
+    )
+
+
+def renormalise(model):
+    model.encoder.embed_tokens.max_norm = 0.5
+
+
 def count_calls(self, x):
     self.calls += 1
     return linear(self, x * self.calls)
@@ -158,7 +210,6 @@ STILL_FUSED = {
     "spectral norm": on_projection(parametrizations.spectral_norm),
     "old spectral norm": on_projection(nn.utils.spectral_norm),
     "pruned": on_projection(lambda module: prune.l1_unstructured(module, "weight", 0.5)),
-    "quant noise": on_projection(lambda module: quant_noise(module, 0.2, 4)),
     "frozen": on_projection(lambda module: module.requires_grad_(False)),
     "hook on the weight": on_projection(lambda module: module.weight.register_hook(torch.tanh)),
     "cosine": layer(lambda self, x: F.linear(9 * F.normalize(x, dim=-1), F.normalize(self.weight))),
@@ -173,7 +224,6 @@ STILL_FUSED = {
     "batch norm": batch_norm,
     "own counter": layer(count_calls),
     "every random stream": layer(draw_from_every_stream),
-    "weight decayed before use": layer(decay_weight),
 }
 NOT_FUSED = {
     "fairseq's checkpoint": projection(lambda: checkpoint_wrapper(stack(nn.LayerNorm(16)))),
@@ -197,6 +247,20 @@ NOT_FUSED = {
         lambda model, logits: clamp_weight(model.decoder.output_projection, logits)
     ),
     "weight swapped for the pass": layer(borrow_weight),
+    "quant noise": on_projection(lambda module: quant_noise(module, 0.2, 4)),
+    "weight decayed before use": layer(decay_weight),
+    "weight decayed from the second batch": layer(decay_later),
+    "binarised by hooks": on_projection(binarise_around),
+    "binarised by hooks on the model": lambda model: binarise_around(
+        model.decoder.output_projection, model
+    ),
+    "parameter exchanged by hooks, rescaled": both(
+        on_projection(exchange_around), on_projection(tanh_first)
+    ),
+    "weight written through a view": layer(write_rows),
+    "weight written as out=": layer(write_out),
+    "body decayed, rescaled": both(decay_body, rescaled),
+    "renormalised embedding, rescaled": both(renormalise, rescaled),
     "rescaled": rescaled,
     "changed in place": after_forward(in_place),
     "custom function": after_forward(lambda _, logits: Doubling.apply(logits)),
@@ -242,6 +306,31 @@ def test_an_unusual_output_layer(data, caplog, name):
     tolerance = 0.05 if "autocast" in name else 1e-4
     warnings = compare(data, caplog, f"{TRANSFORMER} --dropout 0.3", alter, tolerance)
     assert warnings == (name in NOT_FUSED)
+
+
+@pytest.mark.parametrize("name", [*STILL_FUSED, *NOT_FUSED])
+def test_only_the_model_itself_writes_to_its_parameters(data, name):
+    def writes(flags):
+        _, model, criterion, sample = build(data, f"{TRANSFORMER} {flags}")
+        (STILL_FUSED | NOT_FUSED)[name](model)
+        with Writes(model) as seen:
+            criterion(model, sample), criterion(model, sample)
+        return seen.names
+
+    assert writes(FUSED) == writes(STOCK)
+
+
+class Writes(TorchDispatchMode):
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.names = model, []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func._schema.is_mutable:
+            first = tree_leaves((kwargs or {}).get("out", args[0]))[0].untyped_storage()
+            named = self.model.named_parameters()
+            self.names += [name for name, p in named if p.untyped_storage() is first]
+        return func(*args, **(kwargs or {}))
 
 
 def test_a_projection_that_stays_in_fp32_under_autocast(data, caplog):

@@ -76,7 +76,7 @@ def test_a_tasks_flag_of_the_same_name_may_have_any_type(data, monkeypatch):
     ],
 )
 def test_a_presets_terms_are_defaults_that_can_be_replaced(data, teacher, name, default):
-    flags = f"{JOBS[name].format(teacher=teacher)} --criterion {name}"
+    flags = f"{' '.join(JOBS[name]).format(teacher=teacher)} --criterion {name}"
     found = [
         list(build(data, f"{flags} {x}").criterion.terms)
         for x in ("", "--loss-terms model,model", "--loss-terms=")

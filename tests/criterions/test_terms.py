@@ -29,7 +29,7 @@ LIKELIHOODS = {
     "masked": (MASKED_LM, "--criterion fused_masked_lm"),
     "ctc": (SPEECH, f"--criterion {SMOOTHED}_with_ctc {SMOOTHING} --ctc-weight 0.3"),
     "alignment": (
-        JOBS[f"{SMOOTHED}_with_alignment"],
+        JOBS[f"{SMOOTHED}_with_alignment"][0],
         f"--criterion {SMOOTHED}_with_alignment {SMOOTHING} --alignment-lambda 0.5",
     ),
     "classes": (f"{CLASSIFIER} --num-classes 3", f"{CLASSES} --label-smoothing 0.1"),

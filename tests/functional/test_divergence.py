@@ -146,3 +146,19 @@ def test_distillation_matches_the_formula(backend, device, dtype, reduction):
         return linear_distillation_loss(*inputs[:2], *teacher[:2], target, **how).loss
 
     assert_within_budget(ours, plain, inputs, dtype)
+
+
+@pytest.mark.parametrize("tile_rows", [None, 4])
+@pytest.mark.parametrize(("scale", "offset"), [(400, 0), (1, 1000)])
+def test_two_views_in_bf16_with_logits_near_1000(scale, offset, tile_rows):
+    (a, b, weight, bias), target = problem(views=2)
+
+    def plain(a, b, weight, bias):
+        views = [torch.nn.functional.linear(x, weight, bias) for x in (a, b)]
+        return (token_losses(views[0], target) + symmetric(*views) * (target >= 0)).sum()
+
+    def ours(a, b, weight, bias):
+        how = {"bias": bias, "kl_weight": 1.0, "reduction": "sum", "tile_rows": tile_rows}
+        return linear_two_view_loss(a, b, weight, target, **how).loss
+
+    assert_within_budget(ours, plain, [a * scale, b * scale, weight, bias + offset], torch.bfloat16)

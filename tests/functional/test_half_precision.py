@@ -256,3 +256,12 @@ def test_nothing_to_score(name, backend):
     *inputs, target = model("untrained")
     ours, _ = losses(name, target * 0 - 100, backend=backend)
     assert not any(x.any() for x in value_and_gradients(ours, inputs, torch.half))
+
+
+def test_running_out_of_memory_is_not_taken_for_a_missing_feature(monkeypatch):
+    def fail(*_, **__):
+        raise torch.cuda.OutOfMemoryError
+
+    monkeypatch.setattr(products, "_multiply_in_fp32", fail)
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        products._has_out_dtype.__wrapped__(torch.device("cpu"), torch.float16, True)

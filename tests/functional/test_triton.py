@@ -7,7 +7,9 @@ import subprocess
 import tempfile
 import warnings
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -269,3 +271,22 @@ def test_where_it_cannot_run_the_error_says_why(monkeypatch):
     monkeypatch.setitem(__import__("sys").modules, "triton", None)
     with pytest.raises(ValueError, match="Triton is not installed"):
         cross_entropy(logits, target, backend="triton")
+
+
+def test_a_launch_fixes_its_arithmetic_whatever_the_environment_says(monkeypatch):
+    from fairseq_ext.functional._triton import kernels
+
+    given, kernel = [], type(kernels.measure_softmax)
+    run = kernel.run
+    monkeypatch.setattr(kernel, "run", lambda *x, **how: (given.append(how), run(*x, **how)))
+    every_loss(backend="triton")[0]()
+    assert [options["enable_fp_fusion"] for options in given] == [False, False]
+
+
+def test_each_thread_calls_cuda_once_before_its_first_kernel():
+    calls = []
+    tile = SimpleNamespace(is_cuda=True, device="a device", new_zeros=calls.append)
+    for _ in range(2):
+        with ThreadPoolExecutor(1) as thread:
+            list(thread.map(launchers._bind_context, [tile] * 3))
+    assert len(calls) == 2

@@ -5,20 +5,22 @@ from tests.support.models import MASKED_LM, SPEECH, folder_for
 from tests.support.tables import CLASSIFIER
 
 SCRIPTED = ROOT / "tests/support/scripted"
+# The model's flags, and the criterion's own.
 JOBS = {
-    "contrastive": "--arch dual_encoder --embed-dim 8 --dropout 0 --contrastive-loss siglip",
-    "fused_cross_entropy": TRANSFORMER,
-    "fused_distillation": f"{TRANSFORMER} --teacher-path {{teacher}}",
-    "fused_label_smoothed_cross_entropy": f"{TRANSFORMER} --drop-worst-ratio 0.3",
+    "contrastive": ("--arch dual_encoder --embed-dim 8 --dropout 0", "--contrastive-loss siglip"),
+    "fused_cross_entropy": (TRANSFORMER, ""),
+    "fused_distillation": (TRANSFORMER, "--teacher-path {teacher}"),
+    "fused_label_smoothed_cross_entropy": (TRANSFORMER, "--drop-worst-ratio 0.3"),
     "fused_label_smoothed_cross_entropy_with_alignment": (
-        f"--arch transformer_align {ENCODER} {DECODER} --alignment-layer 0 --load-alignments"
+        f"--arch transformer_align {ENCODER} {DECODER} --alignment-layer 0 --load-alignments",
+        "",
     ),
-    "fused_label_smoothed_cross_entropy_with_ctc": SPEECH,
-    "fused_masked_lm": MASKED_LM,
-    "fused_rdrop": f"{TRANSFORMER} --rdrop-alpha 1",
-    "label_smoothed_cross_entropy_r3f": f"{TRANSFORMER} --share-all-embeddings --eps 0.05",
-    "sentence_prediction_r3f": f"{CLASSIFIER} --num-classes 3 --eps 0.05",
-    "weighted_model_loss": "--arch scripted --loss-ramps rare=4",
+    "fused_label_smoothed_cross_entropy_with_ctc": (SPEECH, ""),
+    "fused_masked_lm": (MASKED_LM, ""),
+    "fused_rdrop": (TRANSFORMER, "--rdrop-alpha 1"),
+    "label_smoothed_cross_entropy_r3f": (f"{TRANSFORMER} --share-all-embeddings", "--eps 0.05"),
+    "sentence_prediction_r3f": (f"{CLASSIFIER} --num-classes 3", "--eps 0.05"),
+    "weighted_model_loss": ("--arch scripted", "--loss-ramps rare=4"),
 }
 _USER_DIRS = {"contrastive": ROOT / "examples/contrastive", "weighted_model_loss": SCRIPTED}
 
@@ -27,9 +29,10 @@ class Jobs:
     def __init__(self, data, tables, teacher):
         self._data, self._tables, self._teacher = data, tables, teacher
 
-    def __call__(self, criterion, folder, flags, **how):
-        model = JOBS[criterion].format(teacher=self._teacher)
+    def __call__(self, criterion, folder, flags, own_flags=True, **how):
+        model, own = JOBS[criterion]
+        own = own.format(teacher=self._teacher) * own_flags
         data = self._tables / "data" if CLASSIFIER in model else folder_for(self._data, model)
-        flags = f"--criterion {criterion} --lr 0.005 {flags}"
+        flags = f"--criterion {criterion} {own} --lr 0.005 {flags}"
         how = {"user_dir": _USER_DIRS.get(criterion, USER_DIR), **how}
         return train(data, folder, flags, model=model, **how)

@@ -99,11 +99,10 @@ def run(command, options, *, ranks=1, check=True, kill_at=None, prelude=(), **ho
     return Run(outcomes)
 
 
-def train(data, save_dir, options, *, model=TRANSFORMER, user_dir=USER_DIR, **how):
+def train(data, save_dir, options, *, model=TRANSFORMER, user_dir=USER_DIR, cpu=True, **how):
     plugin = f"--user-dir {user_dir}" if user_dir else ""
-    return run(
-        "train", f"{data} {plugin} --save-dir {save_dir} {TRAINING} {model} {options}", **how
-    )
+    flags = TRAINING if cpu else TRAINING.removeprefix("--cpu")
+    return run("train", f"{data} {plugin} --save-dir {save_dir} {flags} {model} {options}", **how)
 
 
 def execute(command, *, env=None, input=None, cwd=None, check=True):

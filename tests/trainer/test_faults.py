@@ -10,9 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from examples.commands import read_records
 from fairseq_ext.compat import SWITCH, presets
-from tests.support import faults
+from tests.support import commands, faults
 from tests.support.catalogue import JOBS, SCRIPTED
 from tests.support.commands import (
     ON_MAIN,
@@ -225,20 +224,21 @@ def test_a_launcher_ends_every_rank_with_the_traceback_and_the_run_resumes(
         "spawn": "python -m tests.support.spawned --distributed-world-size 2",
         "torchrun": f"{TORCHRUN} fairseq-train",
     }[launcher]
-    command = (
-        f"{start} {data} --user-dir {SCRIPTED} {TRAINING} --arch scripted --script fails --lr 1e-4 "
+    flags = (
+        f"{data} --user-dir {SCRIPTED} {TRAINING} --arch scripted --script fails --lr 1e-4 "
         f"--criterion weighted_model_loss --max-update 2 --save-interval-updates 1 "
         f"--save-dir {tmp_path}"
     )
     failed = execute(
-        command, cwd=ROOT, env={"FAIL_AFTER": f"{tmp_path}/checkpoint_last.pt"}, check=False
+        f"{start} {flags}",
+        cwd=ROOT,
+        env={"FAIL_AFTER": f"{tmp_path}/checkpoint_last.pt"},
+        check=False,
     )
     assert failed.returncode and re.search(
         r"in forward\n.*\n(.*\n)?.*IndexError: a bad batch", failed.stdout
     )
-    assert [
-        x["num_updates"] for x in read_records(execute(command, cwd=ROOT).stdout, "train_inner")
-    ] == [2]
+    assert commands.run("train", flags, ranks=2).column("num_updates") == [2]
 
 
 def use_logits(rank, after=1):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -24,6 +24,7 @@ from ..model import communicates, is_teacher, replaced, uncompiled
 from .placeholder import DeferProjection, Deferral, NotFusable, hide_from_compiler
 from .probe import probe
 from .snapshot import Snapshot
+from .write_guard import WriteGuard, guarding_whole_pass
 
 logger = logging.getLogger(__name__)
 
@@ -102,7 +103,7 @@ class OutputLayerReader:
         mode = (model.training, torch.is_grad_enabled())
         first = mode not in verdict.probed
         snapshot = Snapshot(model.modules() if first else [model, *verdict.with_buffers], first)
-        deferral = Deferral(snapshot.keep if first and not hasattr(model, "fused_head") else None)
+        deferral = Deferral(thorough=first and not hasattr(model, "fused_head"))
         try:
             result = _run_deferred(model, sample, inputs, deferral, wanted, first)
         except NotFusable as reason:
@@ -142,17 +143,19 @@ def _run_deferred(
 
     @not_compiled
     def deferred_output_layer(*args: Any, **kwargs: Any) -> Tensor:
-        with DeferProjection(deferral, vocab_size, call=(args, kwargs)):
+        with WriteGuard(model), DeferProjection(deferral, vocab_size, call=(args, kwargs)):
             return output_layer(*args, **kwargs)
 
-    with replaced(owner, "output_layer", deferred_output_layer), inputs() as net_input:
-        output = model(**net_input)
-    normalized = not wanted.first_output
-    scores = model.get_normalized_probs(output, log_probs=True) if normalized else output[0]
-    rest = output, model.get_targets(sample, output), wanted.reading(output)
-    projection, call = deferral.result(scores, normalized=normalized)
-    if first:
-        probe(model, output_layer, call, projection, vocab_size)
+    # The guard is too slow for every operation of every batch.
+    with guarding_whole_pass(model) if first else nullcontext():
+        with replaced(owner, "output_layer", deferred_output_layer), inputs() as net_input:
+            output = model(**net_input)
+        normalized = not wanted.first_output
+        scores = model.get_normalized_probs(output, log_probs=True) if normalized else output[0]
+        rest = output, model.get_targets(sample, output), wanted.reading(output)
+        projection, call = deferral.result(scores, normalized=normalized)
+        if first:
+            probe(model, output_layer, call, projection, vocab_size)
     return Pass(projection.views[0], projection.weight, projection.bias, *rest)
 
 

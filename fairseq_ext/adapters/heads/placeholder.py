@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,12 +31,12 @@ class Deferral:
     """One pass of a model with its projection left out.
 
     Args:
-        keep: copies a tensor. If given, even a change through `.data` is noticed.
+        thorough: compare the weight's values, to notice a change that leaves no other trace.
     """
 
-    def __init__(self, keep: Callable[[Tensor], Tensor] | None = None) -> None:
+    def __init__(self, thorough: bool = False) -> None:
         self.finished = False
-        self._grad_enabled, self._keep = torch.is_grad_enabled(), keep
+        self._grad_enabled, self._thorough = torch.is_grad_enabled(), thorough
         self._watched: list[tuple[Tensor, tuple[int, int], Tensor | None]] = []
 
     def placeholder(self, projection: Projection, call: Any = None) -> DeferredLogits:
@@ -50,7 +49,8 @@ class Deferral:
                 raise NotFusable(
                     f"its projection works on a special tensor, {type(tensor).__name__}"
                 )
-            copy = self._keep(tensor) if self._keep and tensor is not projection.views[0] else None
+            compared = self._thorough and tensor is not projection.views[0]
+            copy = tensor.detach().clone() if compared else None
             self._watched.append((tensor, _identity(tensor), copy))
         return DeferredLogits.of(_Deferred(self, projection, call, projection.logit_dtype()))
 
@@ -72,7 +72,7 @@ class Deferral:
 
     def finish(self) -> None:
         self.finished = True
-        self._watched, self._keep = [], None
+        self._watched = []
 
 
 def _identity(tensor: Tensor) -> tuple[int, int]:

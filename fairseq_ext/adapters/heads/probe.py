@@ -31,9 +31,6 @@ def probe(
     inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
     sources = [tensor for tensor in (*inputs, *model.parameters()) if tensor.requires_grad]
     snapshot = Snapshot(model.modules(), thorough=True)
-    for tensor in (projection.weight, projection.bias):
-        if tensor is not None:
-            snapshot.keep(tensor)
 
     def fused() -> Tensor:
         deferral = Deferral()

@@ -34,6 +34,7 @@ class Head:
         ntokens: how many positions are scored.
         output: what the model returned. If the head is fused, the logits in it cannot be used.
         reading: what `read` made of the first view's output, if it was given.
+        host_target: `target` on the CPU, which spares a `linear_*` loss its wait for a GPU.
     """
 
     features: Tensor
@@ -43,6 +44,7 @@ class Head:
     ntokens: int
     output: Any
     reading: Any = None
+    host_target: Any = None
 
     @property
     def vocab_size(self) -> int:
@@ -117,6 +119,7 @@ class HeadReader:
         model: Any,
         sample: Mapping[str, Any],
         options: HeadOptions,
+        on_host: Callable[[Tensor], Tensor],
         *,
         views: int = 1,
         noise: NoiseFunction | None = None,
@@ -129,9 +132,11 @@ class HeadReader:
         selects, mask, index = _selects_masked_tokens(model), None, None
         masked_lm = options.masked_lm or self._task_is_masked or selects
         if selects:
-            mask = sample["target"] != self._padding_idx
+            mask = on_host(sample["target"]) != self._padding_idx
             mask[..., :prefix] = False
-            index = mask.flatten().nonzero().squeeze(1)
+            host_index = mask.flatten().nonzero().squeeze(1)
+            device = sample["target"].device
+            mask, index = (x.to(device, non_blocking=True) for x in (mask, host_index))
             # As with fairseq's `masked_lm`, a batch with nothing masked goes through whole.
             net_input = {**net_input, "masked_tokens": mask} if len(index) else net_input
         inputs = [as_they_are(net_input)]
@@ -149,10 +154,11 @@ class HeadReader:
 
         first, doubled = passes[0], len(passes) < views
         features, target = [one.features for one in passes], first.target
+        host = on_host(target)
         rows = first.features.shape[:-1].numel() // (1 + doubled)
         if mask is not None and index is not None and features[0].dim() == 2 and rows == len(index):
             features = list(_split_masked_views(features[0], mask, index)) if doubled else features
-            target, ntokens = target.flatten()[index], len(index)
+            target, host, ntokens = target.flatten()[index], host.flatten()[host_index], len(index)
         elif rows != target.numel():
             raise mismatch(model, tuple(features[0].shape[:-1]), tuple(target.shape))
         else:
@@ -160,11 +166,11 @@ class HeadReader:
                 features = list(_split_views(features[0], len(sample["target"])))
             features = [view.reshape(*target.shape, view.shape[-1]) for view in features]
             if prefix:
-                *features, target = (x[:, prefix:] for x in (*features, target))
+                *features, target, host = (x[:, prefix:] for x in (*features, target, host))
             counted = prefix or masked_lm
-            ntokens = int((target != self._padding_idx).sum()) if counted else sample["ntokens"]
+            ntokens = int((host != self._padding_idx).sum()) if counted else sample["ntokens"]
         return [
-            Head(view, first.weight, first.bias, target, ntokens, one.output, first.reading)
+            Head(view, first.weight, first.bias, target, ntokens, one.output, first.reading, host)
             for view, one in zip(features, (first, passes[-1]), strict=False)
         ]
 

@@ -28,9 +28,9 @@ def _loading_in_this_process() -> bool:
 
 
 class Snapshot:
-    """Random states, the modules' attributes and buffers, and whatever it is told to `keep`.
+    """Random states, and the modules' attributes and buffers. It holds no parameter's values.
 
-    A `thorough` one also covers large buffers, and parameters whose `.data` is replaced.
+    A `thorough` one also covers large buffers, and which parameter each name stands for.
     """
 
     def __init__(self, modules: Iterable[nn.Module], thorough: bool) -> None:
@@ -40,23 +40,16 @@ class Snapshot:
             self._random += [(random.setstate, random.getstate())]
         self._tables: list[tuple[dict, dict]] = []
         self._copies: list[tuple[Tensor, Tensor]] = []
-        self._storages: list[tuple[Tensor, Tensor]] = []
         for module in modules:
-            if thorough:
-                self._storages += [(p, p.data) for p in module.parameters(recurse=False)]
             attributes = vars(module)
             self._tables.append((attributes, attributes.copy()))
-            if buffers := attributes.get("_buffers"):
-                self._tables.append((buffers, dict(buffers.items())))
-                for buffer in buffers.values():
-                    if buffer is not None and (thorough or buffer.numel() <= _SMALL_BUFFER):
-                        self.keep(buffer)
-
-    def keep(self, tensor: Tensor) -> Tensor:
-        """Returns the copy from which `tensor` will be restored."""
-        # Through `.data`, so that a graph which saved the tensor stays valid.
-        self._copies.append((tensor.data, tensor.data.clone()))
-        return self._copies[-1][1]
+            for name in ("_buffers", "_parameters")[: 1 + thorough]:
+                if table := attributes.get(name):
+                    self._tables.append((table, dict(table.items())))
+            for buffer in attributes["_buffers"].values():
+                if buffer is not None and (thorough or buffer.numel() <= _SMALL_BUFFER):
+                    # Through `.data`, so that a graph which saved the buffer stays valid.
+                    self._copies.append((buffer.data, buffer.data.clone()))
 
     def restore(self) -> None:
         for set_state, state in self._random:
@@ -65,11 +58,9 @@ class Snapshot:
             if isinstance(table, dict):  # a scripted module's is not, and cannot lose entries
                 table.clear()
                 table.update(saved)
-        for tensor, copy in reversed(self._copies):
+        for tensor, copy in self._copies:
             if not tensor.equal(copy):
                 tensor.copy_(copy)
-        for parameter, storage in self._storages:
-            parameter.data = storage
 
     @contextmanager
     def restored_after(self) -> Iterator[None]:

@@ -23,6 +23,7 @@ from torch import nn
 
 from ..model import uncompiled, unwrap
 from . import data_parallel
+from .host_copies import HostCopies
 from .progress import Progress
 from .step import Step
 from .stored import StoredState
@@ -73,7 +74,7 @@ class TrainerHooks:
 
     def __init__(self, statistics: Statistics) -> None:
         self.step, self.stored, self.progress = Step(), StoredState(), Progress()
-        self.statistics = statistics
+        self.statistics, self.on_host = statistics, HostCopies()
         self.monitor: Callable[[Trainer, Callable[[], Output | None]], Output | None] | None = None
         self.bypasses_ddp = False
         self.in_step = False
@@ -158,11 +159,12 @@ class TrainerHooks:
         # After bad gradients the trainer goes through the update's batches again.
         step.micro_batch, step._call = self._prepared % max(1, len(samples)), 0
         self._prepared += 1
-        sample, step.is_dummy_batch = original(trainer, sample)
+        prepared, step.is_dummy_batch = original(trainer, sample)
+        self.on_host.remember(sample, prepared)
         # When a rank's last micro-batch is a dummy, the trainer drops the sample size and log of
         # its real ones too, yet keeps their gradients. Our `forward` zeroes a dummy itself, but
         # some tasks never call it.
-        return sample, step.is_dummy_batch and not (any(samples) and self._calls)
+        return prepared, step.is_dummy_batch and not (any(samples) and self._calls)
 
     def out_of_memory(self, original: Original, trainer: Trainer, error: Exception) -> None:
         """Unless this raises, the trainer drops a training batch, or retries a validation batch."""

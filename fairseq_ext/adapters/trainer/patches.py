@@ -87,7 +87,7 @@ PATCHES = (
         Trainer,
         "_prepare_sample",
         _to(TrainerHooks.prepare_sample),
-        "marks micro-batches and dummies",
+        "marks micro-batches and dummies, and keeps the targets on the host too",
     ),
     Patch(
         Trainer,

@@ -145,10 +145,11 @@ class Classes(Likelihood):
         cfg, scores = self.cfg, views.scores
         target = model.get_targets(sample, [scores[0]])
         # The scored views count as further rows, so the metrics are their means.
-        own = self._regress if cfg.regression_target else self._classify
-        values = own(
-            torch.cat(list(scores[: terms.scored_views])), torch.cat([target] * terms.scored_views)
-        )
+        outputs, repeats = torch.cat(list(scores[: terms.scored_views])), terms.scored_views
+        if cfg.regression_target:
+            values = self._regress(outputs, torch.cat([target] * repeats))
+        else:
+            values = self._classify(outputs, torch.cat([self.on_host(target)] * repeats))
         if len(scores) > 1 or teachers:
             divergences = _squared_differences if cfg.regression_target else self._divergences
             added = divergences(scores, teachers, terms)
@@ -193,6 +194,7 @@ class Classes(Likelihood):
         }
 
     def _classify(self, logits: Tensor, target: Tensor) -> Values:
+        """`target` is on the host, where it is checked with no wait."""
         cfg, target = self.cfg, target.flatten()
         if len(target) != len(logits) or (target < 0).any():
             raise ValueError(
@@ -207,10 +209,11 @@ class Classes(Likelihood):
             reduction="none",
             backend=cfg.loss_backend,
         ).loss
+        target = target.to(logits.device, non_blocking=True)
         if cfg.focal_gamma:
             missed = -logits.log_softmax(-1).gather(1, target[:, None]).squeeze(1).expm1()
             # The floor keeps the gradient finite for an exponent below 1.
             losses = losses * missed.clamp(min=1e-12) ** cfg.focal_gamma
-        self._weights = self._weights.to(logits.device)
+        self._weights = self._weights.to(logits.device, non_blocking=True)
         loss = (losses * self._weights[target]).sum()
         return {"loss": loss, "classes": (logits, target, self._positive)}

@@ -83,7 +83,7 @@ class Tokens(Likelihood):
         result = linear_objective(
             [view.features for view in views.scores],
             head.weight,
-            head.target,
+            head.host_target,
             bias=head.bias,
             terms=terms,
             teachers=teachers,

@@ -80,5 +80,5 @@ def check_target(target: Tensor, view: Tensor, name: str) -> None:
             f"target must have shape {tuple(view.shape[:-1])} to match {name} of shape "
             f"{tuple(view.shape)}, got {tuple(target.shape)}"
         )
-    if target.device != view.device:
+    if target.device != view.device and not target.is_cpu:
         raise ValueError(f"{name} is on {view.device} but target is on {target.device}")

@@ -43,6 +43,8 @@ def _has_out_dtype(device: torch.device, dtype: torch.dtype, add: bool) -> bool:
     operand = torch.empty(8, 8, dtype=dtype, device=device)
     try:
         _multiply_in_fp32(operand.float(), operand, operand, add=add)
+    except torch.cuda.OutOfMemoryError:
+        raise
     except (TypeError, RuntimeError):
         return False
     return True

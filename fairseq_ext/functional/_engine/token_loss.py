@@ -92,6 +92,8 @@ def localise(
 def _checked_target(
     projection: Projection, names: Sequence[str], target: Tensor, shard: VocabShard | None
 ) -> Tensor:
+    if shard is not None:
+        target = target.to(projection.views[0].device)  # for the collective
     try:
         check_projection(projection, names)
         check_target(target, projection.views[0], names[0])

@@ -11,6 +11,7 @@ from .collectives import (
     rank_in,
     replicated,
     with_value,
+    world_size,
 )
 from .dtensor import local, shard_of
 from .shards import VocabShard, check_shards, gather_statistics
@@ -31,4 +32,5 @@ __all__ = [
     "replicated",
     "shard_of",
     "with_value",
+    "world_size",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -12,6 +13,15 @@ from torch import Tensor
 # Each thread has two 16-byte loads in flight per view. One shape serves every vocabulary, so the
 # kernel that passed the first-use check is the only one that runs.
 _LANES, _WARPS = 512, 8
+_thread = threading.local()
+
+
+def _bind_context(tile: Tensor) -> None:
+    """Triton 3.0 and 3.1 fail in a thread, such as autograd's, that has made no CUDA call yet."""
+    devices = vars(_thread).setdefault("devices", set())
+    if tile.is_cuda and tile.device not in devices:
+        tile.new_zeros(1)
+        devices.add(tile.device)
 
 
 def _launch(name: str, programs: int, tile: Tensor, *arguments: Any) -> None:
@@ -20,6 +30,7 @@ def _launch(name: str, programs: int, tile: Tensor, *arguments: Any) -> None:
     vector = 16 // tile.element_size()
     # Triton launches on the current device, whatever device its arguments are on.
     with torch.cuda.device(tile.device) if tile.is_cuda else nullcontext():
+        _bind_context(tile)
         getattr(kernels, name)[(programs,)](
             tile,
             tile.shape[-1] // vector,
@@ -27,6 +38,8 @@ def _launch(name: str, programs: int, tile: Tensor, *arguments: Any) -> None:
             LANES=_LANES,
             VECTOR=vector,
             num_warps=_WARPS,
+            # With fused multiply-adds, two equal views would not cancel exactly.
+            enable_fp_fusion=False,
         )
 
 

@@ -1,0 +1,157 @@
+"""Every criterion and term through the trainer, on storage that reports itself as `cuda`."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from tests.support import rehearsal
+from tests.support.catalogue import JOBS, SCRIPTED
+from tests.support.commands import assert_ranks_agree
+from tests.support.processes import assert_success, launch
+from tests.support.references import INTERPRETED
+
+pytestmark = pytest.mark.skipif(not INTERPRETED, reason="it needs Triton, and no real GPU")
+
+SMOOTHED = "label_smoothed_cross_entropy"
+# `contrastive` has no stock counterpart. It is held to what the plainest of fairseq's own takes.
+STOCK = {
+    **{name: name.removeprefix("fused_") for name in JOBS},
+    **dict.fromkeys(("fused_distillation", "fused_rdrop", f"{SMOOTHED}_r3f"), SMOOTHED),
+    "sentence_prediction_r3f": "sentence_prediction",
+    "weighted_model_loss": "model",
+}
+TERMS = "--loss-terms r3f,rdrop,distill --rdrop-alpha 1 --teacher-path {teacher}"
+OPTIONS = "--drop-worst-ratio 0.2 --z-loss 1e-4 --report-accuracy --ignore-prefix-size 1"
+
+
+def rehearse(edit=None):
+    """Prints the waits of each update."""
+    from fairseq.trainer import Trainer
+
+    rehearsal.start()
+    step = Trainer.train_step
+
+    def counted(trainer, *args, **kwargs):
+        rehearsal.waits.clear()
+        result = step(trainer, *args, **kwargs)
+        assert next(trainer.model.parameters()).is_cuda
+        print("waits:", *rehearsal.waits, flush=True)
+        return result
+
+    Trainer.train_step = counted
+    if edit:
+        from fairseq.tasks import FairseqTask
+
+        task_step = FairseqTask.train_step
+        FairseqTask.train_step = lambda task, sample, *rest, **how: (
+            edit(sample),
+            task_step(task, sample, *rest, **how),
+        )[1]
+
+
+def run(job, name, folder, flags, edit=None, **how):
+    flags = f"--fp16 --fp16-init-scale 1 --max-update 3 --data-buffer-size 0 --no-save {flags}"
+    how |= {"user_dir": SCRIPTED} if "self_regularised" in flags else {}
+    return job(name, folder, flags, prelude=[partial(rehearse, edit)], cpu=False, **how)
+
+
+def last_waits(result):
+    return result.log.rpartition("waits:")[2].partition("\n")[0].split()
+
+
+def assert_waits_no_more_than_stock(job, name, folder, flags):
+    ours = last_waits(run(job, name, folder, flags))
+    name = "fused_cross_entropy" if name == "contrastive" else name
+    stock = last_waits(run(job, name, folder, f"--criterion {STOCK[name]}", own_flags=False))
+    assert 0 < len(ours) <= len(stock), (ours, stock)
+    # The one wait of our own is for the log, once the update is done.
+    assert [x.partition(":")[0] for x in ours if x.startswith("_ext")] == [
+        "_ext/metrics/_reducer.py"
+    ]
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_criterion(job, tmp_path, name):
+    backend = "--loss-backend torch" * (name != "weighted_model_loss")
+    assert_waits_no_more_than_stock(job, name, tmp_path, backend)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        (f"fused_{SMOOTHED}", f"{TERMS} {OPTIONS} --loss-backend torch --running-statistics"),
+        (f"fused_{SMOOTHED}", f"{TERMS} --batch-size 2 --valid-subset test"),
+        (
+            f"fused_{SMOOTHED}",
+            "--arch self_regularised --loss-terms model,r3f --loss-backend torch",
+        ),
+        (f"fused_{SMOOTHED}_with_ctc", "--loss-terms r3f --loss-backend torch"),
+        ("fused_masked_lm", "--loss-terms r3f,rdrop --rdrop-alpha 1 --loss-backend torch"),
+        (
+            "sentence_prediction_r3f",
+            "--focal-gamma 2 --class-weights balanced --loss-backend torch",
+        ),
+    ],
+    ids=["everything", "kernels", "model", "speech", "masked", "classes"],
+)
+def test_the_terms(job, teacher, tmp_path, name, flags):
+    assert_waits_no_more_than_stock(job, name, tmp_path, flags.format(teacher=teacher))
+
+
+@pytest.mark.parametrize("name", ["contrastive", f"fused_{SMOOTHED}", "sentence_prediction_r3f"])
+def test_two_ranks_send_only_what_is_on_the_device(job, tmp_path, name):
+    flags = "--ddp-backend legacy_ddp --loss-backend torch --running-statistics"
+    result = run(job, name, tmp_path, flags, ranks=2)
+    assert result.column("num_updates") == [1, 2, 3]
+    assert_ranks_agree(result)
+    if name != "contrastive":
+        stock = run(
+            job,
+            name,
+            tmp_path,
+            f"--ddp-backend legacy_ddp --criterion {STOCK[name]}",
+            ranks=2,
+            own_flags=False,
+        )
+        assert len(last_waits(result)) <= len(last_waits(stock))
+
+
+def replace_target(sample):
+    sample["target"] = sample["target"].clamp(max=9)
+
+
+def change_target(sample):
+    sample["target"].clamp_(max=9)
+
+
+def change_target_unseen(sample):
+    sample["target"].data.clamp_(max=9)
+
+
+@pytest.mark.parametrize("edit", [replace_target, change_target])
+def test_a_task_that_changes_the_target_is_obeyed(job, tmp_path, edit):
+    ours, stock = (
+        run(job, "fused_cross_entropy", tmp_path, flags, edit).column("loss")
+        for flags in ("--loss-backend torch", "--criterion cross_entropy")
+    )
+    assert ours == pytest.approx(stock, abs=0.005)
+
+
+def test_a_change_that_leaves_no_trace_stops_the_run(job, tmp_path):
+    result = run(job, "fused_cross_entropy", tmp_path, "", change_target_unseen, check=False)
+    assert "target was changed through .data" in result.log and result.outcomes[0].code
+
+
+def misplace():
+    rehearsal.start()
+    ones = torch.ones(3, device="cuda")
+    with pytest.raises(RuntimeError, match="both cuda and cpu"):
+        ones + torch.ones(3)
+    assert (ones * torch.tensor(2.0)).is_cuda and not rehearsal.waits
+    ones.sum().item(), ones.cpu(), ones[ones > 0], torch.ones(2).to("cuda"), ones[torch.arange(2)]
+    assert len(rehearsal.waits) == 5
+
+
+def test_the_rehearsal_notices_mixed_devices_and_waits():
+    assert_success(launch(misplace))
