@@ -10,7 +10,7 @@ READY := $(VENV)/.installed
 PIP_INSTALL := $(BIN)/python -m pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: venv demo test test-fast test-all lint bench gpu-check check-installs recipes
+.PHONY: venv demo test test-fast test-all lint bench gpu-check check-installs recipes sweep
 
 venv: $(READY)
 
@@ -47,6 +47,10 @@ gpu-check:
 
 recipes: $(READY)
 	$(BIN)/python -m pytest --all tests/recipes
+
+sweep: $(READY)
+	$(BIN)/python -m tests.sweep
+	$(BIN)/python -m pytest -n 2 --dist worksteal --all tests/sweep
 
 check-installs: $(READY)
 	$(PIP_INSTALL) uv

@@ -19,7 +19,9 @@ from . import (
     git_main,
     half_precision,
     hydra,
+    loading,
     models,
+    numpy_2,
     presets,
     python_versions,
     saving,
@@ -34,7 +36,7 @@ class Repair(NamedTuple):
     name: str
     modules: tuple[str, ...]
     apply: Callable[[ModuleType], bool]
-    """Returns whether the fault was there."""
+    """Returns whether it changed anything."""
 
 
 REPAIRS = (
@@ -46,7 +48,12 @@ REPAIRS = (
         saving.write_in_step,
     ),
     Repair("better-transformer", ("fairseq.modules.transformer_layer",), models.disable_fast_path),
-    Repair("numpy-aliases", models.NUMPY_ALIAS_MODULES, models.restore_numpy_aliases),
+    Repair("numpy-aliases", numpy_2.RENAMED_IN, numpy_2.restore_names),
+    Repair("numpy-offsets", ("fairseq.data.indexed_dataset",), numpy_2.widen_offsets),
+    Repair("prefetch-at-exit", ("fairseq.data.iterators",), loading.end_prefetching_at_exit),
+    Repair("cached-data", ("fairseq.data.indexed_dataset",), loading.read_before_prefetch),
+    Repair("whole-words", ("fairseq.tasks.masked_lm",), loading.mask_whole_words),
+    Repair("plain-bpes", ("fairseq.data.encoders",), loading.offer_every_bpe),
     Repair("torch-version", models.ENCODER_MODULES, models.simplify_torch_version),
     Repair("spectral-heads", models.CLASSIFIER_MODULES, models.reload_spectral_heads),
     Repair("wav2vec-seq2seq", ("fairseq.models.wav2vec.wav2vec2_asr",), models.pad_decoder_inputs),
@@ -59,6 +66,7 @@ REPAIRS = (
     Repair("audio-without-sox", ("fairseq.data.audio.audio_utils",), tasks.read_audio_without_sox),
     Repair("speech-bleu", ("fairseq.tasks.audio_finetuning",), tasks.score_speech_bleu),
     Repair("score-sacrebleu", ("fairseq_cli.score",), tasks.score_lines),
+    Repair("score-sentences", ("fairseq.scoring.bleu",), tasks.accept_bare_indices),
     Repair("last-batch", ("fairseq.data.data_utils",), git_main.keep_last_batch),
     Repair("torchrun-variables", ("fairseq.distributed.utils",), git_main.obey_torchrun),
     Repair("local-rank", ("fairseq.options",), distributed.accept_local_rank),

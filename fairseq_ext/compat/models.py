@@ -1,19 +1,13 @@
-"""Repairs to fairseq's layers and data utilities."""
+"""Repairs to fairseq's models and layers."""
 
 from __future__ import annotations
 
 from functools import partial, wraps
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
-from .imports import Overlay, source_has
+from .imports import source_has
 
-NUMPY_ALIAS_MODULES = (
-    "fairseq.data.data_utils",
-    "fairseq.data.language_pair_dataset",
-    "fairseq.data.token_block_dataset",
-    "fairseq.modules.dynamic_crf_layer",
-)
 ENCODER_MODULES = (
     "fairseq.modules.transformer_layer",
     "fairseq.models.transformer.transformer_encoder",
@@ -44,13 +38,6 @@ def disable_fast_path(module: ModuleType) -> bool:
         super(layer_class, self)._load_from_state_dict(state_dict, prefix, *args)
 
     layer_class._load_from_state_dict = load_without_fast_path
-    return True
-
-
-def restore_numpy_aliases(module: ModuleType) -> bool:
-    if "float" in vars(module.np):
-        return False
-    vars(module)["np"] = Overlay(module.np, float=float, int=int, compat=SimpleNamespace(long=int))
     return True
 
 

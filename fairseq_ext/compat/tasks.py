@@ -126,3 +126,18 @@ def score_lines(module: ModuleType) -> bool:
     # Its own import of fairseq may be what brought us here, so its functions need not exist yet.
     vars(module).update(sys=System(sys), open=lambda *args: _Lines(open(*args)))  # noqa: SIM115
     return True
+
+
+def accept_bare_indices(module: ModuleType) -> bool:
+    """fairseq-score --sentence-bleu gives the scorer three indices, where it takes a config."""
+    init = module.Scorer.__init__
+
+    @wraps(init)
+    def init_either_way(self: Any, *args: Any, **options: Any) -> None:
+        if len(args) == 3:
+            args = (module.BleuConfig(**dict(zip(("pad", "eos", "unk"), args, strict=True))),)
+        init(self, *args, **options)
+
+    if "cfg" in init.__code__.co_varnames:
+        module.Scorer.__init__ = init_either_way
+    return module.Scorer.__init__ is init_either_way

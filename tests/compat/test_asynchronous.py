@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 from fairseq.checkpoint_utils import load_checkpoint_to_cpu
 
+from fairseq_ext.compat import SWITCH
 from tests.support import faults
 from tests.support.commands import assert_same_weights, train
 
@@ -25,6 +26,11 @@ def test_every_file_is_whole(data, tmp_path):
     last = load_checkpoint_to_cpu(str(tmp_path / "checkpoint_last.pt"))
     assert_same_weights(last["model"], run.weights, tolerance=0)
     assert run.log.count("training waits for each checkpoint") == 1
+
+
+def test_stock_leaves_no_last_checkpoint_without_the_repair(data, tmp_path):
+    train(data, tmp_path, FLAGS, user_dir=None, env={SWITCH: "async-checkpoints"}, check=False)
+    assert not (tmp_path / "checkpoint_last.pt").exists()
 
 
 @pytest.mark.parametrize("point", faults.SAVE_POINTS)

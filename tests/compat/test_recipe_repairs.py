@@ -15,6 +15,7 @@ from tests.recipes.test_recipes import fit, places  # noqa: F401
 from tests.support.commands import (
     DECODER,
     ENCODER,
+    NO_CASE,
     ON_MAIN,
     TRAINING,
     TRANSFORMER,
@@ -148,6 +149,7 @@ def test_a_torch_whose_version_has_letters(data):
     assert "invalid literal for int()" in bare.output
 
 
+@pytest.mark.sampled(NO_CASE)
 def test_torchs_older_launcher(data, tmp_path):
     flags = "--max-update 1 --no-save --disable-validation"
     launcher = "python -m torch.distributed.launch --standalone --nproc-per-node 2 -m"

@@ -1,0 +1,89 @@
+"""Repairs to how fairseq reads and prefetches its data."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import queue
+import threading
+import time
+from contextlib import suppress
+from functools import wraps
+from types import ModuleType
+from typing import Any
+
+from .imports import source_has
+
+_SECONDS_FOR_A_LAST_BATCH = 10
+
+
+def end_prefetching_at_exit(module: ModuleType) -> bool:
+    """Python ends a daemon thread where it stands, and inside torch that aborts the process."""
+
+    def end() -> None:
+        deadline = time.monotonic() + _SECONDS_FOR_A_LAST_BATCH
+        threads: list[Any] = threading.enumerate()
+        for thread in (x for x in threads if isinstance(x, module.BackgroundConsumer)):
+            thread._max_len = 0
+            while thread.is_alive() and time.monotonic() < deadline:
+                with suppress(queue.Empty):
+                    thread._queue.get_nowait()
+                thread.join(0.01)
+
+    start = module.BufferedIterator._create_consumer
+
+    @wraps(start)
+    def create_consumer(self: Any) -> None:
+        start(self)
+        # The latest handler runs first, and this must come before the loader's workers are ended.
+        atexit.unregister(end)
+        atexit.register(end)
+
+    module.BufferedIterator._create_consumer = create_consumer
+    return True
+
+
+def read_before_prefetch(module: ModuleType) -> bool:
+    """The trainer asks a `cached` data set for its first batch before it has filled the cache."""
+    from_cache = module.IndexedCachedDataset.__getitem__
+
+    def get_item(self: Any, index: int) -> Any:
+        if index in self.cache_index:
+            return from_cache(self, index)
+        return module.IndexedDataset.__getitem__(self, index)
+
+    module.IndexedCachedDataset.__getitem__ = get_item
+    return True
+
+
+def mask_whole_words(module: ModuleType) -> bool:
+    """The task looks for the BPE's settings in `self.args`, which it no longer has."""
+    task = module.MaskedLMTask
+    if not source_has(task, "get_whole_word_mask(self.args"):
+        return False
+    load_dataset = task.load_dataset
+
+    @wraps(load_dataset)
+    def load_with_bpe(self: Any, *args: Any, **options: Any) -> Any:
+        if not hasattr(self, "args") and self.cfg.mask_whole_words:
+            self.args = self.cfg._get_root().get("bpe") if hasattr(self.cfg, "_get_root") else None
+            if self.args is None:
+                logging.getLogger("fairseq_ext").warning(
+                    "--mask-whole-words needs --bpe to find the words, so it masks single tokens"
+                )
+        return load_dataset(self, *args, **options)
+
+    task.load_dataset = load_with_bpe
+    return True
+
+
+def offer_every_bpe(module: ModuleType) -> bool:
+    """Hydra knows only those that have a dataclass, which `bytes` and `characters` lack."""
+    from fairseq.dataclass import FairseqDataclass
+    from fairseq.registry import REGISTRIES
+    from hydra.core.config_store import ConfigStore
+
+    missing = module.BPE_REGISTRY.keys() - REGISTRIES["bpe"]["dataclass_registry"].keys()
+    for name in missing:
+        ConfigStore.instance().store(name, FairseqDataclass(_name=name), "bpe", provider="fairseq")
+    return bool(missing)
