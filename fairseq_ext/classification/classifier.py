@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from fairseq.data import encoders
@@ -43,16 +42,16 @@ class Classifier:
         self.max_positions: int = self._cfg.max_positions
         chosen = getattr(cfg.criterion, "positive_label", None)
         self.positive = None if self.labels is None else self.labels.positive(chosen)
-        self._tokenise = self._tokeniser(cfg, data, pretrained)
+        self._tokenise = self._tokeniser(trained, pretrained)
         self.model = trained.model.to(device)
 
-    def _tokeniser(self, cfg: Any, data: Path, pretrained: Path | None) -> Tokeniser:
-        recorded = self.manifest.get("tokeniser")
+    def _tokeniser(self, trained: Trained, pretrained: Path | None) -> Tokeniser:
+        cfg, data, recorded = trained.cfg, trained.data, self.manifest.get("tokeniser")
         if recorded == "words":
             return dictionary_tokeniser(self._dictionary, words)
         if recorded or pretrained:
             folder = data if recorded or pretrained is None else pretrained
-            return hugging_face_tokeniser(folder, len(self._dictionary))
+            return hugging_face_tokeniser(folder, len(self._dictionary), trained)
         steps = [
             s for s in (encoders.build_tokenizer(cfg.tokenizer), encoders.build_bpe(cfg.bpe)) if s
         ]

@@ -147,6 +147,8 @@ def predict(
     no_header: bool = False,
     no_labels: bool = False,
     quoting: str | None = None,
+    delimiter: str | None = None,
+    quote_char: str | None = None,
     max_tokens: int = 4096,
     cpu: bool = False,
     progress: bool = True,
@@ -181,7 +183,9 @@ def predict(
         columns = replace(columns, labels=())
     if label_column:
         columns = replace(columns, labels=(label_column,), label_required=True)
-    table = Table(input, columns, Reading(encoding, input_format, no_header, quoting))
+    table = Table(
+        input, columns, Reading(encoding, input_format, no_header, quoting, delimiter, quote_char)
+    )
     total, empty = _checked_rows(table, classifier)
     names = ["label", *["logits"] * output_logits, *["prob"] * output_prob]
     scoreboard, truncated = Scoreboard(classifier, table, strict=bool(label_column)), 0

@@ -9,8 +9,8 @@ from typing import Any
 
 import regex
 
-from ..files import MISSING_EXTRA, InputError
-from ..files.manifest import HUGGING_FACE_FILE
+from ..adapters.model import Trained
+from ..files.tokeniser import read_tokeniser
 
 Tokeniser = Callable[[Sequence[str]], list[list[int]]]
 """Gives each text's ids, with no special tokens."""
@@ -33,27 +33,18 @@ def dictionary_tokeniser(dictionary: Any, split: Callable[[str], list[str]]) -> 
     return lambda texts: [[ids.get(word, unknown) for word in split(text)] for text in texts]
 
 
-def hugging_face_tokeniser(folder: Path, vocab_size: int) -> Tokeniser:
-    try:
-        from tokenizers import Tokenizer
-    except ImportError:
-        raise InputError(MISSING_EXTRA) from None
-    path = folder / HUGGING_FACE_FILE
-    try:
-        tokeniser = Tokenizer.from_file(str(path))
-    except Exception as error:  # the library raises nothing narrower
-        raise InputError(
-            f"cannot read {path} ({error}); `fairseq-ext import-hf` makes it"
-        ) from None
-    # bart-large-cnn has no embedding for <mask>, which no text is turned into.
-    if tokeniser.get_vocab_size() > vocab_size + (tokeniser.token_to_id("<mask>") == vocab_size):
-        raise InputError(
-            f"{path} has {tokeniser.get_vocab_size()} tokens but the dictionary has {vocab_size}; "
-            "give the folder that this model was fine-tuned from"
-        )
+def hugging_face_tokeniser(
+    folder: Path, vocab_size: int, trained: Trained | None = None
+) -> Tokeniser:
+    """With `trained`, the ids are those of that model's dictionary."""
+    tokeniser = read_tokeniser(folder, vocab_size)
     tokeniser.no_truncation()
     tokeniser.no_padding()
     tokeniser.encode_special_tokens = True
-    return lambda texts: [
-        e.ids for e in tokeniser.encode_batch(list(texts), add_special_tokens=False)
-    ]
+    own = None if trained is None else trained.ids_for(tokeniser)
+
+    def tokenise(texts: Sequence[str]) -> list[list[int]]:
+        rows = [row.ids for row in tokeniser.encode_batch(list(texts), add_special_tokens=False)]
+        return rows if own is None else [[own[number] for number in row] for row in rows]
+
+    return tokenise

@@ -19,6 +19,8 @@ def _add_table_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--pair-column", metavar="C", help="the second text, for sentence pairs")
     group.add_argument("--label-column", metavar="C", help="default: label, category or the like")
     group.add_argument("--no-header", action="store_true", help="columns are numbers, from 1")
+    group.add_argument("--delimiter", metavar="C", help="default: tab, comma, semicolon or bar")
+    group.add_argument("--quote-char", metavar="C", help='what encloses a cell; default: "')
     group.add_argument("--quoting", choices=("csv", "none"), help="of a TSV; default: as it shows")
     group.add_argument("--input-format", choices=FORMATS, help="default: from the name and content")
     group.add_argument("--encoding", help="default: UTF-8, UTF-16 or Windows-1252, as detected")
@@ -34,6 +36,8 @@ def _table_options(args: argparse.Namespace) -> dict[str, Any]:
         "encoding": args.encoding,
         "no_header": args.no_header,
         "quoting": args.quoting,
+        "delimiter": args.delimiter,
+        "quote_char": args.quote_char,
     }
 
 

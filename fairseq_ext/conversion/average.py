@@ -139,12 +139,17 @@ def average(paths: Sequence[Path], output: Path) -> None:
             torch.save(state, file)
 
 
+def _is_mask(tensor: Tensor) -> bool:
+    """A model may store an attention mask of 0 and -inf."""
+    return tensor.dim() > 1 and set(tensor.unique().tolist()) == {0, -math.inf}
+
+
 def _add(sums: dict[str, Tensor], tensors: Mapping[str, Tensor], path: Path) -> None:
     for name, tensor in tensors.items():
         # fairseq leaves the buffer `_float_tensor` uninitialised.
         if tensor.is_floating_point() and not name.endswith("_float_tensor"):
-            if tensor.isnan().any():
-                raise InputError(f"{name} has NaN in {path}; leave that checkpoint out")
+            if tensor.isnan().any() or (tensor.isinf().any() and not _is_mask(tensor)):
+                raise InputError(f"{name} has NaN or inf in {path}; leave that checkpoint out")
             if name in sums:
                 sums[name] += tensor
             else:

@@ -13,7 +13,7 @@ from ..adapters.model import Trained, class_names
 from ..files import InputError
 from ..files.atomic import atomic_folder
 from ..files.manifest import read_manifest
-from .export_tokeniser import build_tokeniser, save_tokeniser
+from .export_tokeniser import build_tokeniser, find_backend, save_tokeniser
 from .families import ACTIVATIONS, BART, ROBERTA, Family
 from .transfer import check_agreement, copy_weights, fairseq_logits, import_transformers
 
@@ -48,6 +48,7 @@ def _settings(trained: Trained, family: Family, head: str | None) -> dict[str, A
                 f"{trained.path} has {key} {own}, and Hugging Face's model needs {value}"
             )
     settings = {theirs: getattr(args, ours) for theirs, ours in family.sizes.items()}
+    settings |= {theirs: getattr(args, ours, 0) or 0.0 for theirs, ours in family.dropouts.items()}
     settings[family.activation] = activations[str(args.activation_fn)]
     encoder = model.encoder if family is BART else model.encoder.sentence_encoder
     rows = len(encoder.embed_positions.weight)
@@ -69,6 +70,22 @@ def _labels(task: Any) -> dict[str, Any]:
         "label2id": {name: index for index, name in enumerate(names)},
         "problem_type": "single_label_classification",
     }
+
+
+def _renumber(trained: Trained, ids: list[int]) -> int:
+    """Put this copy of the model's rows in the tokeniser's order. Returns how many there are."""
+    size = len(trained.task.source_dictionary)
+    rows = ids + sorted(set(range(size)).difference(ids))
+    if len(rows) > size and trained.classification_head is None:
+        raise InputError(
+            f"the dictionary in {trained.data} lacks {len(rows) - size} of the tokeniser's tokens, "
+            "so only a classifier can be exported; give the --pretrained folder that encoded it"
+        )
+    by_word = ("embed_tokens.weight", "output_projection.weight", "lm_head.weight", "lm_head.bias")
+    for name, parameter in trained.model.named_parameters():
+        if name.endswith(by_word):
+            parameter.data = parameter.data[rows]
+    return len(rows)
 
 
 def export_hf(
@@ -93,9 +110,10 @@ def export_hf(
             stock = hasattr(task, "src_dict") and not manifest
             openers = (None if stock else 0, 2)
             limit = settings["max_position_embeddings"] - 2 * (family is ROBERTA)
-        tokeniser = build_tokeniser(
-            trained.data, manifest, pretrained, task.source_dictionary, openers, limit
-        )
+        backend = find_backend(trained, manifest, pretrained)
+        if manifest.get("tokeniser") != "words" and (ids := trained.ids_for(backend)):
+            settings["vocab_size"] = _renumber(trained, ids)
+        tokeniser = build_tokeniser(backend, manifest, openers, limit)
         pieces = type(tokeniser.backend_tokenizer.model).__name__ == "Unigram"
         model_type = "bart" if family is BART else "xlm-roberta" if pieces else "roberta"
         kind = "SequenceClassification" if head else "MaskedLM"
@@ -106,13 +124,12 @@ def export_hf(
         copy_weights(ours, theirs, (pair[::-1] for pair in family.pairs(ours, head)))
         if family is ROBERTA:
             theirs.roberta.embeddings.token_type_embeddings.weight.data.zero_()
+        check_agreement(expected, theirs, checkpoint)
         if family is ROBERTA and not head and config.hidden_act != "gelu":
             logger.warning(
                 f"{checkpoint} uses {config.hidden_act} in its language-model head, where Hugging "
                 "Face always uses gelu. That head's logits will differ"
             )
-        else:
-            check_agreement(expected, theirs, checkpoint)
         if family is BART and not head:
             generation = manifest.get("generation", {"max_length": limit})
             theirs.generation_config.update(forced_bos_token_id=openers[0], **generation)

@@ -6,8 +6,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from ..adapters.model import Trained
 from ..files import InputError
 from ..files.manifest import HUGGING_FACE_FILE
+from ..files.tokeniser import read_tokeniser
 from .transfer import import_transformers
 
 _SPECIALS = ("bos_token", "pad_token", "eos_token", "unk_token")
@@ -43,33 +45,26 @@ def _cleaning_as_cells_are(backend: Any) -> Any:
     return backend.from_str(json.dumps(state))
 
 
+def find_backend(trained: Trained, manifest: dict[str, Any], pretrained: Path | None) -> Any:
+    dictionary = trained.task.source_dictionary
+    if manifest.get("tokeniser") == "words":
+        return _word_level(dictionary)
+    for folder in (trained.data, pretrained):
+        if folder and (folder / HUGGING_FACE_FILE).is_file():
+            return read_tokeniser(folder, len(dictionary))
+    raise InputError(
+        f"{trained.data} records no tokeniser; run `fairseq-ext import-hf` on the base model, and "
+        "give that folder as --pretrained"
+    )
+
+
 def build_tokeniser(
-    data: Path,
-    manifest: dict[str, Any],
-    pretrained: Path | None,
-    dictionary: Any,
-    openers: tuple[int | None, int | None],
-    max_length: int,
+    backend: Any, manifest: dict[str, Any], openers: tuple[int | None, int | None], max_length: int
 ) -> Any:
     """`openers` are the tokens that the task puts before the first text, and before the second."""
     transformers = import_transformers()
-    from tokenizers import Tokenizer, processors
+    from tokenizers import processors
 
-    files = [folder / HUGGING_FACE_FILE for folder in (data, pretrained) if folder]
-    if manifest.get("tokeniser") == "words":
-        backend = _word_level(dictionary)
-    elif path := next((path for path in files if path.is_file()), None):
-        backend = Tokenizer.from_file(str(path))
-        if backend.get_vocab_size() > len(dictionary) + 1:
-            raise InputError(
-                f"{path} has {backend.get_vocab_size()} tokens but the model has "
-                f"{len(dictionary)}; give the folder that this model was fine-tuned from"
-            )
-    else:
-        raise InputError(
-            f"{data} records no tokeniser; run `fairseq-ext import-hf` on the base model, and "
-            "give that folder as --pretrained"
-        )
     if manifest:
         backend = _cleaning_as_cells_are(backend)
     names = [backend.id_to_token(index) for index in range(len(_SPECIALS))]

@@ -14,6 +14,7 @@ class Family:
     """In each mapping, Hugging Face's name comes first."""
 
     sizes: Mapping[str, str]
+    dropouts: Mapping[str, str]
     activation: str
     modules: Mapping[str, str]
     stacks: Mapping[tuple[str, str], Mapping[str, str]]
@@ -42,6 +43,11 @@ ROBERTA = Family(
         "hidden_size": "encoder_embed_dim",
         "intermediate_size": "encoder_ffn_embed_dim",
         "num_attention_heads": "encoder_attention_heads",
+    },
+    dropouts={
+        "hidden_dropout_prob": "dropout",
+        "attention_probs_dropout_prob": "attention_dropout",
+        "classifier_dropout": "pooler_dropout",
     },
     activation="hidden_act",
     modules={
@@ -85,6 +91,11 @@ BART = Family(
         **{f"{side}_layers": f"{side}_layers" for side in _SIDES},
         **{f"{side}_ffn_dim": f"{side}_ffn_embed_dim" for side in _SIDES},
         **{f"{side}_attention_heads": f"{side}_attention_heads" for side in _SIDES},
+    },
+    dropouts={
+        **{name: name for name in ("dropout", "attention_dropout", "activation_dropout")},
+        **{f"{side}_layerdrop": f"{side}_layerdrop" for side in _SIDES},
+        "classifier_dropout": "pooler_dropout",
     },
     activation="activation_function",
     modules={

@@ -46,7 +46,7 @@ def _load(name: str) -> tuple[Any, Any]:
         )
     except InputError:
         raise
-    except (OSError, ValueError) as error:
+    except Exception as error:  # each of its file formats raises its own kind
         reason = str(error).partition("\n")[0]
         raise InputError(
             f"cannot load {name} ({reason}); give a model's name on the Hugging Face Hub, or a "
@@ -74,8 +74,8 @@ def _check_tokeniser(name: str, tokeniser: Any, embeddings: int) -> None:
         )
 
 
-def _check_settings(name: str, model: Any, family: Family) -> bool:
-    """Refuse what fairseq cannot run, and warn of what it runs otherwise. True if neither."""
+def _check_settings(name: str, model: Any, family: Family) -> None:
+    """Refuse what fairseq cannot run, and warn of what it runs otherwise."""
     config, activation = model.config, getattr(model.config, family.activation)
     for key, value in {**_FIXED, **(_FIXED_IN_BART if family is BART else {})}.items():
         if getattr(config, key, value) != value:
@@ -87,7 +87,7 @@ def _check_settings(name: str, model: Any, family: Family) -> bool:
     if family is BART:
         if model.final_logits_bias.any():
             raise InputError(f"{name} has a final_logits_bias, and fairseq's BART has none")
-        return True
+        return
     if config.layer_norm_eps != 1e-5:
         logger.warning(
             f"{name} has layer_norm_eps {config.layer_norm_eps} and fairseq always uses 1e-5, "
@@ -99,11 +99,11 @@ def _check_settings(name: str, model: Any, family: Family) -> bool:
             "head, where Hugging Face uses gelu. That head's logits will differ; classifiers "
             "do not use it"
         )
-    return config.layer_norm_eps == 1e-5 and activation == "gelu"
 
 
 def _architecture(config: Any, family: Family, positions: int) -> list[str]:
-    settings = {ours: getattr(config, theirs) for theirs, ours in family.sizes.items()}
+    names = {**family.sizes, **family.dropouts}
+    settings = {ours: getattr(config, theirs) for theirs, ours in names.items()}
     settings["activation_fn"] = ACTIVATIONS[getattr(config, family.activation)]
     if family is BART:
         # The two differ only in this, for which there is no flag.
@@ -116,7 +116,7 @@ def _architecture(config: Any, family: Family, positions: int) -> list[str]:
             *["--untie-weights-roberta"] * (not config.tie_word_embeddings),
         ]
     for key, value in settings.items():
-        flags += [f"--{key.replace('_', '-')}", str(value)]
+        flags += [] if value is None else [f"--{key.replace('_', '-')}", str(value)]
     return flags
 
 
@@ -147,7 +147,7 @@ def import_hf(name: str, output: Path) -> None:
         theirs, tokeniser = _load(name)
         config, family = theirs.config, FAMILIES[theirs.config.model_type]
         _check_tokeniser(name, tokeniser, config.vocab_size)
-        exact = _check_settings(name, theirs, family)
+        _check_settings(name, theirs, family)
         # RoBERTa's count includes the two rows that fairseq keeps for padding.
         positions = config.max_position_embeddings - 2 * (family is not BART)
         architecture = _architecture(config, family, positions)
@@ -162,10 +162,10 @@ def import_hf(name: str, output: Path) -> None:
             # fairseq has no token types. RoBERTa only uses the first, which is a constant offset.
             offset = theirs.roberta.embeddings.token_type_embeddings.weight.data[0]
             ours.encoder.sentence_encoder.embed_positions.weight.data += offset
-        if exact:
-            check_agreement(fairseq_logits(ours, config.vocab_size), theirs, name)
+        check_agreement(fairseq_logits(ours, config.vocab_size), theirs, name)
         cfg.task.data = cfg.model.data = str(output)
-        torch.save(_checkpoint(cfg, ours), folder / "model.pt")
+        with (folder / "model.pt").open("wb") as file:
+            torch.save(_checkpoint(cfg, ours), file)
         write_manifest(
             folder,
             "pretrained",

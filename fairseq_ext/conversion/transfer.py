@@ -44,12 +44,18 @@ def fairseq_logits(model: Any, vocab_size: int, head: str | None = None) -> Tens
     inputs = {"src_tokens": tokens, "src_lengths": torch.tensor([tokens.shape[1]])}
     if hasattr(model, "decoder"):
         inputs["prev_output_tokens"] = tokens.roll(1)
+    if hasattr(model.encoder, "lm_head"):
+        # As in Hugging Face's. Both commands warn of that difference, and no weight depends on it.
+        model.encoder.lm_head.activation_fn = torch.nn.functional.gelu
     return model.eval()(**inputs, classification_head_name=head)[0]
 
 
 @torch.no_grad()
 def check_agreement(expected: Tensor, model: Any, name: object) -> None:
     """`expected` are `fairseq_logits`. This catches any setting that no named check knows."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.LayerNorm):
+            module.eps = 1e-5  # as in fairseq; `import-hf` has warned of another
     logits = model.eval()(input_ids=_probe(model.config.vocab_size)).logits
     gap = float((logits - expected).abs().max() / expected.abs().max().clamp(min=1e-3))
     if not gap < _TOLERANCE:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
 import tempfile
@@ -10,6 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from . import InputError
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -22,6 +25,14 @@ def _workspace(destination: Path) -> Iterator[Path]:
         raise InputError(f"cannot write {destination}: {error}; choose another output") from None
     try:
         yield Path(folder)
+    except Exception as error:
+        # torch, safetensors and tokenizers each wrap the system's error in one of their own.
+        text = f"{error} {error.__context__}"
+        for cause in filter(text.__contains__, map(os.strerror, _NO_ROOM)):
+            raise InputError(
+                f"cannot write {destination}: {cause}; make room, or choose another output"
+            ) from None
+        raise
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 

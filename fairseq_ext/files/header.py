@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import csv
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from .columns import Columns
+from .quoting import DIALECT_FLAGS, csv_rows
 from .text import TextFile
 
 DELIMITERS = ("\t", ",", ";", "|")
@@ -33,13 +33,13 @@ class Header(NamedTuple):
         return f"{self.delimiter} " in self.text
 
 
-def splits(lines: Sequence[str], delimiter: str) -> list[Header]:
+def splits(lines: Sequence[str], delimiter: str, quote: str) -> list[Header]:
     """Those that are not blank."""
     return [
         Header(number, delimiter, [cell.strip() for cell in cells], text)
         for number, text in enumerate(lines, 1)
         if text.strip()
-        for cells in csv.reader([text], delimiter=delimiter, skipinitialspace=True)
+        for cells in csv_rows([text], delimiter, quote)
     ]
 
 
@@ -67,7 +67,7 @@ def find_header(file: TextFile, readings: list[list[Header]], columns: Columns) 
     if not fitting:
         first = max((lines[0] for lines in readings), key=lambda header: header.filled)
         hint = "If the file has no header, give --no-header, and the columns as numbers"
-        raise file.error(first.line, f"{columns.problem(first.names)}. {hint}")
+        raise file.error(first.line, f"{columns.problem(first.names)}. {hint}. {DIALECT_FLAGS}")
     return min(fitting)[-1]
 
 
@@ -93,12 +93,13 @@ def is_table(file: TextFile, readings: list[list[Header]], columns: Columns) -> 
 
 def numbered_header(file: TextFile, readings: list[list[Header]], format: str | None) -> Header:
     """For --no-header: the columns' numbers, as if on a line before the first."""
-    tabs, commas = (lines[0] for lines in readings[:2])
+    # Where --delimiter is given, that is the only reading.
+    tabs, commas = readings[0][0], readings[:2][-1][0]
     even = [x[0] for x in readings if all(len(row.names) == len(x[0].names) > 1 for row in x[:3])]
     if format == "tsv" or tabs in even:
         even = [tabs]
     if len(even) > 1:
         both = " or ".join(repr(row.delimiter) for row in even)
-        raise file.error(tabs.line, f"the delimiter may be {both}; add a header, or save it as TSV")
+        raise file.error(tabs.line, f"the delimiter may be {both}; give --delimiter")
     first = even[0] if even else commas
     return Header(0, first.delimiter, [str(n + 1) for n in range(len(first.names))], "")

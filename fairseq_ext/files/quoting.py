@@ -5,8 +5,9 @@ from __future__ import annotations
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
+from typing import Any
 
 from . import InputError
 from .text import MAX_ROW_CHARACTERS, TextFile
@@ -15,18 +16,28 @@ Record = tuple[int, list[str], str]
 """The line that it starts on, its cells, and its text as written."""
 
 
-def records(file: TextFile, start: int, delimiter: str, *, quoted: bool = True) -> Iterator[Record]:
+DIALECT_FLAGS = "If the file has another delimiter or quote, give --delimiter or --quote-char"
+
+
+def csv_rows(lines: Iterable[str], delimiter: str, quote: str, **how: Any) -> Iterator[list[str]]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    # After a space that delimits, another is an empty cell.
+    return csv.reader(
+        lines, delimiter=delimiter, quotechar=quote, skipinitialspace=delimiter != " ", **how
+    )
+
+
+def records(file: TextFile, start: int, delimiter: str, quote: str | None) -> Iterator[Record]:
     """From line `start` on. A blank line has no cells."""
     lines = islice(file, start - 1, None)
-    if not quoted:
+    if quote is None:
         for number, line in enumerate(lines, start):
             yield number, line.rstrip("\n").split(delimiter) if line != "\n" else [], line
         return
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     taken: list[str] = []
     source = (taken.append(line) or line for line in lines)  # type: ignore[func-returns-value]
     try:
-        for cells in csv.reader(source, delimiter=delimiter, strict=True, skipinitialspace=True):
+        for cells in csv_rows(source, delimiter, quote, strict=True):
             yield start, cells, "".join(taken)
             start += len(taken)
             taken.clear()
@@ -35,7 +46,8 @@ def records(file: TextFile, start: int, delimiter: str, *, quoted: bool = True) 
         raise file.error(
             start,
             f"the row that starts here {long * ('limit' in str(error))}has a quote that is not "
-            'closed properly; enclose the cell in quotes and write a quote inside it as ""',
+            "closed properly; enclose the cell in quotes and write a quote inside it as "
+            f"{2 * quote}. {DIALECT_FLAGS}",
         ) from None
 
 
@@ -51,13 +63,13 @@ def is_quoted(file: TextFile, start: int, delimiter: str, widths: range, label: 
     if not any('"' in line for line in file):
         return False
     only_if_raw: set[str] = set()
-    for _, cells, _ in records(file, start, delimiter, quoted=False):
+    for _, cells, _ in records(file, start, delimiter, None):
         if cells and (len(cells) < widths.start or any(cells[widths.stop - 1 :])):
             return True
         only_if_raw |= labels(cells) if cells else set()
     first, count = 0, Counter[str]()
     try:
-        for number, cells, text in records(file, start, delimiter):
+        for number, cells, text in records(file, start, delimiter, '"'):
             if 0 < len(cells) < widths.start:
                 return False
             only_if_raw -= labels(cells) if cells else set()

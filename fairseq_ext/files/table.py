@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from . import InputError
 from .columns import Columns
 from .header import DELIMITERS, Header, find_header, is_table, numbered_header, splits
-from .quoting import is_quoted, records
+from .quoting import DIALECT_FLAGS, is_quoted, records
 from .text import TextFile
 
 logger = logging.getLogger(__name__)
@@ -37,6 +37,8 @@ class Reading(NamedTuple):
     input_format: str | None = None
     no_header: bool = False
     quoting: str | None = None
+    delimiter: str | None = None
+    quote_char: str | None = None
 
 
 class Row(NamedTuple):
@@ -60,24 +62,38 @@ def _one_column(texts: Iterable[tuple[int, str | None]]) -> Iterator[Row]:
         blanks = blanks + 1 if text is None else 0
 
 
+def _check_dialect(delimiter: str | None, quote: str | None, quoting: str | None) -> None:
+    for flag, value in (("--delimiter", delimiter), ("--quote-char", quote)):
+        if value is not None and (len(value) != 1 or value in "\r\n\0"):
+            raise InputError(f"{flag} must be one character, and no line break, got {value!r}")
+    if (quote or '"') in (delimiter, " "):
+        raise InputError("--quote-char must be neither the --delimiter nor a space")
+    if quote and quoting == "none":
+        raise InputError("--quote-char and --quoting none contradict each other; give one")
+
+
 class Table:
     """Iterating gives the rows, and may be done again. Cells stay text."""
 
     def __init__(self, path: Path, columns: Columns, reading: Reading | None = None) -> None:
-        encoding, format, no_header, quoting = reading or Reading()
+        encoding, format, no_header, quoting, delimiter, quote = reading or Reading()
         for flag, value, choices in (
             ("--input-format", format, FORMATS),
             ("--quoting", quoting, ("csv", "none")),
         ):
             if value not in (None, *choices):
                 raise InputError(f"{flag} must be one of {', '.join(choices)}, got {value!r}")
+        delimiter = "\t" if delimiter in ("\\t", "tab") else delimiter
+        _check_dialect(delimiter, quote, quoting)
+        quoting, self._quote = "csv" if quote else quoting, quote or '"'
+        delimiters = (delimiter,) if delimiter else tuple(x for x in DELIMITERS if x != quote)
         self.path, self._columns, self._file = path, columns, TextFile(path, encoding)
         self.error = self._file.error
         self.text_names: tuple[str, ...] = ()
         self.label_name: str | None = None
         start = list(islice(self._file, _HEADER_SEARCH_LINES))
-        readings = [splits(start, delimiter) for delimiter in DELIMITERS]
-        format = format or _SUFFIXES.get(path.suffix.lower()[1:])
+        readings = [splits(start, one, self._quote) for one in delimiters]
+        format = format or _SUFFIXES.get(path.suffix.lower()[1:]) or (delimiter and "csv")
         if format is None and "".join(start).lstrip().startswith('{"'):
             format = "jsonl"
         elif format is None and not (no_header and columns.numbered):
@@ -97,7 +113,7 @@ class Table:
                 if no_header
                 else find_header(self._file, readings, columns)
             )
-            self._decide_dialect(header, readings[DELIMITERS.index(header.delimiter)], quoting)
+            self._decide_dialect(header, readings[delimiters.index(header.delimiter)], quoting)
 
     def __iter__(self) -> Iterator[Row]:
         return self._rows()
@@ -145,7 +161,9 @@ class Table:
 
     def _cells(self) -> Iterator[Row]:
         names, delimiter = self._header.names, self._delimiter
-        found = records(self._file, self._header.line + 1, delimiter, quoted=self._quoted)
+        found = records(
+            self._file, self._header.line + 1, delimiter, self._quote if self._quoted else None
+        )
         if delimiter == _NO_DELIMITER:
             yield from _one_column((line, " ".join(x) if x else None) for line, x, _ in found)
             return
@@ -160,7 +178,7 @@ class Table:
                 raise self.error(
                     line,
                     f"{len(cells)} cells, but the {ruler} has {named}; a cell that holds "
-                    f"{delimiter!r} or a line break must be in quotes",
+                    f"{delimiter!r} or a line break must be in quotes. {DIALECT_FLAGS}",
                 )
             if any(cells[named:]) and not self._warned:
                 self._warned = True

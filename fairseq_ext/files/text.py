@@ -17,35 +17,33 @@ logger = logging.getLogger(__name__)
 
 MAX_ROW_CHARACTERS = 1_000_000
 
-# Likeliest first. The first two match only with a byte-order mark.
-_ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252", "utf_16_le", "utf_16_be"]
 _MAX_CHAOS = 0.2  # the library's own default
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 _FIX = "save it as UTF-8 text, or name its encoding with --encoding"
 
 
 def _encoding_of(path: Path) -> str:
-    matches = charset_normalizer.from_path(
-        path, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-    )
-    # The library's own choice can be Windows-1252 for odd but valid UTF-8, or UTF-16 for any bytes.
-    fitting = {
-        name: match.bom
-        for match in matches
-        for name in match.could_be_from_charset
-        if match.bom or (b"\0" in match.raw) == ("16" in name)
-        if match.bom or name == "utf_8" or match.chaos < _MAX_CHAOS
-    }
-    if not fitting:
+    """The library's choice. It is not asked about UTF-8, which it takes for others at times."""
+    with path.open(encoding="utf-8", errors="surrogateescape") as file:
+        blocks = filter(_UNDECODED.search, iter(lambda: file.read(2**18), ""))
+        if (first := next(blocks, None)) is None:
+            return "utf_8"
+    unmarked = ["utf_16_le", "utf_16_be"] if "\0" in first else ["cp1252"]
+    best = charset_normalizer.from_path(
+        path,
+        cp_isolation=["utf_32", "utf_16", "utf_8", *unmarked],
+        threshold=math.inf,
+        preemptive_behaviour=False,
+    ).best()
+    if best is None or not (best.bom or best.chaos < _MAX_CHAOS):
         raise InputError(
             f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252, or holds NUL "
             f"characters, as workbooks and archives do; {_FIX}"
         )
-    name = min(fitting, key=_ENCODINGS.index)
-    if name != "utf_8" and not fitting[name]:
-        shown = name.replace("cp", "Windows-").replace("_", "-").replace("utf", "UTF")
+    if not best.bom and best.encoding != "utf_8":
+        shown = best.encoding.replace("cp", "Windows-").replace("_", "-").replace("utf", "UTF")
         logger.warning(f"{path} is not UTF-8; reading it as {shown}")
-    return name
+    return best.encoding
 
 
 class TextFile:

@@ -78,6 +78,8 @@ DIGESTS = {"dictionaries": {"target dictionary": "0" * 64}}
         (lambda s: s["model"].update({FC: torch.ones(1)}), "but of shape [1] in"),
         (lambda s: s["model"].update(more=torch.ones(1)), "more is absent in"),
         (lambda s: s["model"][FC].fill_(torch.nan), f"{FC} has NaN"),
+        (lambda s: s["model"][FC][:1].fill_(torch.inf), f"{FC} has NaN or inf"),
+        (lambda s: s["model"][FC].fill_(-torch.inf), f"{FC} has NaN or inf"),
         (lambda s: vars(s["cfg"]["model"]).update(encoder_attention_heads=4), "heads is 2 in"),
         (lambda s: s["extra_state"].update(fairseq_ext=DIGESTS), "target dictionary's digest"),
         (lambda s: s.update(hook=MakesAFolder("made")), "was not loaded: it needs"),

@@ -9,9 +9,11 @@ from fairseq_ext import predict
 from fairseq_ext.classification.prepare import prepare
 from fairseq_ext.cli import main
 from fairseq_ext.conversion.export_hf import export_hf
+from fairseq_ext.conversion.families import ROBERTA
+from fairseq_ext.conversion.import_hf import import_hf
 from fairseq_ext.files import InputError
 from tests.support.commands import run, train
-from tests.support.hugging_face import TEXTS
+from tests.support.hugging_face import TEXTS, save_tiny
 from tests.support.models import MASKED_LM
 from tests.support.tables import write_csv
 
@@ -95,3 +97,30 @@ def test_what_cannot_be_exported_is_named(data, teacher, tmp_path):
         with pytest.raises(InputError, match=message):
             export_hf(tmp_path / name / "checkpoint_last.pt", tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "rates"),
+    [
+        ("roberta", ("hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout")),
+        ("bart", ("dropout", "attention_dropout", "activation_dropout", "decoder_layerdrop")),
+    ],
+)
+def test_dropout_rates_go_there_and_back(tmp_path, kind, rates):
+    rates = dict(zip(rates, (0.25, 0.0, 0.375, 0.5)))
+    import_hf(str(save_tiny(kind, tmp_path / "hf", **rates)), tmp_path / "in")
+    flags = json.loads((tmp_path / "in/fairseq_ext.json").read_text())["architecture"]
+    assert "--dropout 0.25 --attention-dropout 0.0" in " ".join(flags)
+    export_hf(tmp_path / "in/model.pt", tmp_path / "out")
+    assert json.loads((tmp_path / "out/config.json").read_text()).items() >= rates.items()
+
+
+def test_a_warning_does_not_skip_the_trial(tmp_path, monkeypatch):
+    source = save_tiny("roberta", tmp_path / "hf", hidden_act="relu", layer_norm_eps=1e-2)
+    import_hf(str(source), tmp_path / "in")
+    export_hf(tmp_path / "in/model.pt", tmp_path / "out")
+    monkeypatch.delitem(ROBERTA.language_head, "lm_head.dense")
+    with pytest.raises(InputError, match="on a trial text"):
+        import_hf(str(source), tmp_path / "again")
+    with pytest.raises(InputError, match="on a trial text"):
+        export_hf(tmp_path / "in/model.pt", tmp_path / "again")

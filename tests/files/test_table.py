@@ -136,3 +136,48 @@ def test_a_label_is_neither_a_formula_nor_two_rows(label, cell):
     assert tsv_line({"label": label, "prob": [0.25, 0.75]}) == f"{cell}\t0.25 0.75"
     (line,) = json_line({"label": label}).splitlines()
     assert json.loads(line) == {"label": label}
+
+
+@pytest.mark.parametrize("no_header", [False, True])
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.txt"])
+@pytest.mark.parametrize("delimiter", [";", "\t", ":", " "])
+def test_any_delimiter_and_quote_can_be_named(tmp_path, name, delimiter, no_header):
+    rows = [*ROWS, (f"it's a{delimiter}b", "x")]
+    text = written(rows, delimiter=delimiter, quotechar="'").partition("\n")
+    how = {"delimiter": delimiter.replace("\t", "\\t"), "quote_char": "'", "no_header": no_header}
+    columns = Columns.of(["1"], "2") if no_header else None
+    assert read(tmp_path, name, "".join(text[2 * no_header :]), columns=columns, **how) == rows
+
+
+@pytest.mark.parametrize(
+    "content", ["'text';'label'\n'a';'b'\n", "text;label\n'a;b';c\n", "text:label\na:b\n"]
+)
+def test_the_message_names_the_flags_for_another_dialect(tmp_path, content):
+    with pytest.raises(InputError, match="give --delimiter or --quote-char"):
+        read(tmp_path, "a.csv", content)
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"delimiter": ";;"},
+        {"quote_char": ""},
+        {"delimiter": '"'},
+        {"quote_char": "'", "quoting": "none"},
+    ],
+)
+def test_an_impossible_dialect_is_refused(tmp_path, how):
+    with pytest.raises(InputError, match=r"^--(delimiter|quote-char)"):
+        read(tmp_path, "a.csv", written(ROWS), **how)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.jsonl"])
+def test_a_long_text_in_the_first_rows(tmp_path, name):
+    def content(text):
+        rows = written([(text, "a")], delimiter="\t" if "tsv" in name else ",")
+        return json.dumps({"text": text, "label": "a"}) if "json" in name else rows
+
+    csv.field_size_limit(131072)  # as in a new process
+    assert read(tmp_path, name, content("x" * 200_000)) == [("x" * 200_000, "a")]
+    with pytest.raises(InputError, match="longer than the limit of 1,000,000"):
+        read(tmp_path, name, content("x" * 1_000_001))

@@ -1,4 +1,5 @@
 import gzip
+import tracemalloc
 
 import pytest
 
@@ -52,3 +53,12 @@ def test_bad_files_are_named(tmp_path, content, message):
 )
 def test_utf8_is_never_taken_for_anything_else(tmp_path, text, caplog):
     assert read(tmp_path, text.encode()) == text and not caplog.text
+
+
+def test_a_utf8_file_is_never_held_whole(tmp_path):
+    (tmp_path / "file").write_text(TEXT * 500_000, encoding="utf-8")
+    tracemalloc.start()
+    TextFile(tmp_path / "file")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < (tmp_path / "file").stat().st_size / 2

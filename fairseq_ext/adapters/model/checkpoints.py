@@ -13,6 +13,7 @@ from ...compat.checkpoints import safe_load
 from ...compat.imports import Overlay
 from ...files import InputError
 from .fingerprints import changed_dictionaries, fingerprints
+from .token_ids import dictionary_ids
 
 
 def read_raw(path: Path, **options: Any) -> dict[str, Any]:
@@ -65,6 +66,12 @@ class Trained:
                 f"{error.filename} does not exist; give the data folder that the checkpoint was "
                 "trained on with --data"
             ) from None
+        except (ValueError, RuntimeError) as error:
+            reason = str(error).partition("\n")[0]
+            raise InputError(
+                f"cannot read the dictionaries in {self.data} ({reason}); give a whole copy of "
+                "that folder with --data"
+            ) from None
         weights = state["model"]
         changed = changed_dictionaries(fingerprints(self.task), state["extra_state"])
         sizes = {len(w) for name, w in weights.items() if name.endswith("embed_tokens.weight")}
@@ -81,3 +88,7 @@ class Trained:
         self.model = self.task.build_model(self.cfg.model)
         self.model.load_state_dict(weights, model_cfg=self.cfg.model)
         self.model.eval()
+
+    def ids_for(self, tokeniser: Any) -> list[int] | None:
+        """This model's id for each of a Hugging Face tokeniser's; None if they are the same."""
+        return dictionary_ids(tokeniser, self.task.source_dictionary, self.cfg.get("bpe"))
