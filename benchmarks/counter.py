@@ -28,8 +28,9 @@ from fairseq_ext.functional._triton import launchers
 
 # An H100's half-precision products, its memory, and one launch.
 FLOPS_PER_SECOND, BYTES_PER_SECOND, SECONDS_PER_LAUNCH = 750e12, 2.7e12, 4e-6
+FP32_FLOPS_PER_SECOND = 60e12
 
-_PRODUCTS = {"mm", "addmm", "addmm_"}
+_PRODUCTS = {"mm", "bmm", "addmm", "addmm_"}
 _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view"}
 _ONLY_WRITE = {"fill_", "zero_", "zeros_like", "ones_like", "full_like"}
 _ONLY_WRITE |= {"new_zeros", "new_ones", "new_full", "copy_"}
@@ -132,7 +133,9 @@ class Counter(TorchDispatchMode):
         waits = name in _NEEDS_VALUES or masked or to_host
         self.cost.host_waits += waits
         if not all(tensor in self._values for tensor in on_device):
-            return func(*args, **kwargs)
+            # Stock's speech heads ask whether any negative is the positive, and one always is.
+            asks = name == "_local_scalar_dense" and inputs[0].dtype == torch.bool
+            return asks or func(*args, **kwargs)
         known_args, known_kwargs = tree_map_only(
             Tensor, lambda x: self._values.get(x, x), (args, kwargs)
         )
@@ -159,11 +162,12 @@ class Counter(TorchDispatchMode):
         cost.launches += 1
         if name in _PRODUCTS:
             a, b = _tensors(args)[-2:]
-            multiply_adds = a.numel() * b.shape[1]
-            added = _size(args[0]) if name != "mm" and kwargs.get("beta", 1) else 0
+            multiply_adds = a.numel() * b.shape[-1]
+            added = _size(args[0]) if "add" in name and kwargs.get("beta", 1) else 0
             traffic = (_size((a, b)) + added + written) / BYTES_PER_SECOND
             cost.multiply_adds += multiply_adds
-            cost.product_seconds += max(2 * multiply_adds / FLOPS_PER_SECOND, traffic)
+            rate = FP32_FLOPS_PER_SECOND if a.dtype == torch.float32 else FLOPS_PER_SECOND
+            cost.product_seconds += max(2 * multiply_adds / rate, traffic)
         elif name in _ONLY_WRITE:
             cost.bytes += others + written
         elif name in _PICK:

@@ -66,10 +66,12 @@ def data(tmp_path_factory):
     """Binarised pairs whose target is the source reversed: 40 to train on and 14 to validate.
 
     Its folders `lm` and `speech` hold the sources alone, and as audio features with transcripts.
-    `multi` has a second pair, `src-alt`, for the multilingual tasks.
+    `multi` has a second pair, `src-alt`, for the multilingual tasks, and `audio` has sound files.
     """
     from fairseq import options
     from fairseq_cli import preprocess
+
+    from tests.recipes.corpora import write_audio
 
     def binarise(flags):
         preprocess.main(options.get_preprocessing_parser().parse_args(flags.split()))
@@ -92,6 +94,7 @@ def data(tmp_path_factory):
     only = f"--trainpref {folder}/train.src --validpref {folder}/valid.src"
     binarise(f"--only-source {only} --destdir {folder}/bin/lm")
     write_speech(folder, folder / "bin/speech")
+    write_audio(folder / "bin/audio")
     (folder / "bin/multi").mkdir()
     for path in (folder / "bin").glob("*.*"):
         shutil.copy(path, folder / "bin/multi")

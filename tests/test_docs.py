@@ -9,6 +9,7 @@ import os
 import re
 import runpy
 import shlex
+import shutil
 import string
 import subprocess
 import sys
@@ -22,7 +23,7 @@ from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
 from examples import commands
 from fairseq_ext.compat.imports import Overlay
 from fairseq_ext.criterions import Criterion, CriterionConfig
-from tests.support.commands import ROOT, TRANSFORMER, USER_DIR
+from tests.support.commands import NO_CASE, ROOT, TRANSFORMER, USER_DIR, execute
 from tests.support.models import LSTM, MASKED_LM, assert_same_loss, build
 from tests.support.processes import assert_success, launch
 
@@ -85,7 +86,9 @@ def run_command(words, folder):
     assert_success(launch(run_program, words, folder, ranks=ranks, env=env))
 
 
-@pytest.mark.sampled("^(?!.*examples/(contrastive|summarisation))")
+@pytest.mark.sampled(
+    "^(?!.*(examples/(contrastive|summarisation)|criterions/.*(_with_|rdrop|_r3f|wav2vec)))"
+)
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")])
 def test_commands_run(page, data, tables, teacher, pretrained, tmp_path):
     for name in ("criterions", "examples"):
@@ -94,6 +97,8 @@ def test_commands_run(page, data, tables, teacher, pretrained, tmp_path):
         "sentence_prediction": tables / "data",
         "masked": data / "lm",
         "ctc": data / "speech",
+        "hubert": data / "audio",
+        "wav2vec": data / "audio",
     }
     variables = {
         "DATA": next((folder for word, folder in folders.items() if word in page), data),
@@ -127,6 +132,20 @@ def test_commands_run(page, data, tables, teacher, pretrained, tmp_path):
         )
     if page == "docs/classification.md":
         assert_success(launch(run_snippets, page, tmp_path))
+
+
+@pytest.mark.sampled(NO_CASE)
+def test_from_a_folder_of_audio_to_a_pretrained_model(data, tmp_path):
+    (tmp_path / "criterions").symlink_to(ROOT / "criterions")
+    (tmp_path / "steps.sh").write_text("".join(blocks("docs/speech.md", "bash")))
+    env = {"AUDIO": str(data / "audio"), "UPDATES": "2", "OUT": str(tmp_path / "out")}
+    execute(f"{shutil.which('bash')} -e steps.sh", env=env, cwd=tmp_path)
+    assert len(list(tmp_path.glob("out/*/checkpoint_last.pt"))) == 2
+    samples = [
+        line.split()[1] for line in (tmp_path / "data/train.tsv").read_text().splitlines()[1:]
+    ]
+    labels = [len(line.split()) for line in (tmp_path / "data/train.km").read_text().splitlines()]
+    assert labels == [int(count) // 160 - 2 for count in samples]
 
 
 def run_snippets(page, folder):
@@ -174,6 +193,12 @@ def test_the_catalogue_is_complete():
         assert f"criterions/{name}.md" in (ROOT / "README.md").read_text()
 
 
+def shown(default):
+    return (
+        "none" if default in (None, dataclasses.MISSING) else str(default).replace("False", "off")
+    )
+
+
 @pytest.mark.parametrize("name", OURS)
 def test_a_page_lists_its_dataclass(name):
     page = (ROOT / f"criterions/{name}.md").read_text()
@@ -185,9 +210,7 @@ def test_a_page_lists_its_dataclass(name):
         page += section * any(link in page.partition("## Flags")[2] for link in links)
     rows = re.findall(r"^\| `--([\w-]+)` \| (\S+) \|", page, re.MULTILINE)
     assert dict(rows) == {
-        field.name.replace("_", "-"): {"None": "none", "False": "off"}.get(
-            str(field.default), str(field.default)
-        )
+        field.name.replace("_", "-"): shown(field.default)
         for field in dataclasses.fields(CRITERION_DATACLASS_REGISTRY[name])
         if "help" in field.metadata
     }

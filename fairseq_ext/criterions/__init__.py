@@ -8,7 +8,7 @@ from ._base import Criterion, CriterionConfig
 
 # isort: split
 # The built-in criterions import the names above from here, as a user's would.
-from . import _contrastive, _registered, _weighted_model_loss  # noqa: F401
+from . import _contrastive, _pretraining, _registered, _weighted_model_loss  # noqa: F401
 
 __all__ = [
     "Criterion",

@@ -17,6 +17,7 @@ from ..adapters.batches import BatchLayout, NoiseFunction, encode_in_chunks, spl
 from ..adapters.heads import Head, HeadOptions, HeadReader
 from ..adapters.model import inside_forward, unwrap, weights
 from ..adapters.protocols import Model, Sample, Task
+from ..adapters.speech import SpeechReader
 from ..adapters.trainer import Step, TrainerHooks, num_updates
 from ..metrics import Mean, Statistic
 from ._flags import check_flags, flag, within
@@ -54,7 +55,7 @@ class Criterion(OverridableNames, FairseqCriterion):
     obstacle_to_sharding: str | None = None
     """Why --ddp-backend fully_sharded must be refused, if it must."""
     padding_idx: int
-    # The trainer calls `reduce_metrics` on the class, but `__init__` may have added statistics.
+    # The trainer calls `reduce_metrics` on the class, but the instance may have added statistics.
     _statistics_in_use: ClassVar[Sequence[Statistic] | None] = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -70,6 +71,7 @@ class Criterion(OverridableNames, FairseqCriterion):
         self._hooks = hooks = TrainerHooks(self._reporter)
         self._layout = BatchLayout()
         self._heads = HeadReader(task, self._layout)
+        self._speech = SpeechReader()
         if cfg.running_statistics:
             hooks.monitor = Monitor(cfg.running_keys, cfg.running_window, hooks).run
 
@@ -168,6 +170,10 @@ class Criterion(OverridableNames, FairseqCriterion):
         sentences = _batch_sizes(sample)["nsentences"]
         return encode_in_chunks(model, sample["net_input"], sentences, size, self._layout)
 
+    def pretraining_output(self, model: Model, inputs: Sample) -> Any:
+        """`model(**inputs)`. HuBERT's and wav2vec 2.0's logits are made in far less memory."""
+        return self._speech(model, inputs)
+
     @overridable_method
     def on_host(self, target: Tensor) -> Tensor:
         """`target.cpu()`, but with no wait for the device if it is the batch's own `target`."""
@@ -181,9 +187,7 @@ class Criterion(OverridableNames, FairseqCriterion):
     def forward(
         self, model: Model, sample: Sample, reduce: bool = True
     ) -> tuple[Tensor, Any, Values]:
-        if type(self)._statistics_in_use is not self.statistics:
-            metrics.check_declared(type(self).__name__, self.statistics)
-            type(self)._statistics_in_use = self.statistics
+        self._adopt_statistics()
         if not sample:
             # fairseq-validate hands a rank that has run out of batches an empty one.
             return Tensor([0]).sum(), 0, {}
@@ -206,6 +210,7 @@ class Criterion(OverridableNames, FairseqCriterion):
         with hooks.call(model):
             wrapper = unwrap(model) if hooks.bypasses_ddp else model
             loss = inside_forward(wrapper, sample.get("net_input", {}), compute_loss)
+        self._adopt_statistics()
         # A criterion inside another leaves dummy batches to that one.
         if hooks.step.is_dummy_batch and hooks.statistics is self._reporter:
             return loss * 0, values["sample_size"] * 0, {}
@@ -213,6 +218,11 @@ class Criterion(OverridableNames, FairseqCriterion):
         if model.training and not hooks.in_step:
             self._reporter.warn_of_missing()
         return loss, values["sample_size"], output
+
+    def _adopt_statistics(self) -> None:
+        if type(self)._statistics_in_use is not self.statistics:
+            metrics.check_declared(type(self).__name__, self.statistics)
+            type(self)._statistics_in_use = self.statistics
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: Sequence[Values]) -> None:

@@ -5,6 +5,7 @@
 
 # ruff: noqa: F401
 from ._contrastive import ContrastiveOutput, contrastive_loss, siglip_loss
+from ._cosines import all_cosines, equal_rows, paired_cosines
 from ._cross_entropy import cross_entropy, linear_cross_entropy
 from ._custom import linear_loss
 from ._distillation import linear_distillation_loss

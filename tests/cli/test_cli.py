@@ -43,3 +43,17 @@ def test_a_torchaudio_that_cannot_load_is_only_a_note(capsys, monkeypatch):
     output = capsys.readouterr().out
     assert "note     torchaudio does not load" in output and "only the Levenshtein" in output
     assert ("the main branch or a fork" if ON_MAIN else "0.12.2, the release") in output
+
+
+def run_script(words):
+    return main(["script", *map(str, words)])
+
+
+def test_fairseqs_scripts_run_whichever_torchaudio_there_is(data, tmp_path):
+    words = ["hubert/simple_kmeans/dump_mfcc_feature.py", data / "audio", "valid", 1, 0, tmp_path]
+    assert launch(run_script, words)[0].value == 0
+    assert (tmp_path / "valid_0_1.len").read_text().split()[:2] == ["48", "50"]
+
+
+def test_an_unknown_script_is_named(capsys):
+    assert run_script(["no/such.py"]) == 1 and "has no no/such.py" in capsys.readouterr().err

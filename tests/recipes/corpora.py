@@ -10,16 +10,17 @@ def write_audio(folder):
     """Half-second noises, with transcripts in letters and HuBERT's frame labels."""
     folder.mkdir()
     generator = np.random.default_rng(0)
-    for name, symbols in (("ltr", "ABC|"), ("km", "0123")):
+    for name, symbols in (("ltr", "ABC|"), ("km", "0123"), ("more", "012345")):
         (folder / f"dict.{name}.txt").write_text("".join(f"{symbol} 1\n" for symbol in symbols))
     for split in ("train", "valid", "test"):
-        lines = {"tsv": [str(folder)], "ltr": [], "km": []}
+        lines = {"tsv": [str(folder)], "ltr": [], "km": [], "more": []}
         for number in range(6):
             samples, name = 8000 + 320 * number, f"{number}{split}.wav"
             soundfile.write(folder / name, generator.uniform(-0.5, 0.5, samples), 16000)
             lines["tsv"].append(f"{name}\t{samples}")
             lines["ltr"].append(" ".join(generator.choice(list("ABC"), 2 + number % 3)) + " |")
             lines["km"].append(" ".join(generator.choice(list("0123"), samples // 320)))
+            lines["more"].append(" ".join(generator.choice(list("012345"), samples // 320)))
         for suffix, rows in lines.items():
             (folder / f"{split}.{suffix}").write_text("\n".join(rows) + "\n")
     return folder

@@ -114,14 +114,14 @@ RECIPES = {
     ),
     "wav2vec 2.0": Recipe(
         "audio",
-        "wav2vec",
+        "fused_wav2vec",
         with_model(WAV2VEC, final_dim=8, latent_vars=4, num_negatives=2),
         "--task audio_pretraining",
         config="wav2vec/config/pretraining/wav2vec2_base_librispeech",
     ),
     "HuBERT": Recipe(
         "audio",
-        "hubert",
+        "fused_hubert",
         {
             **with_model(WAV2VEC, final_dim=8, label_rate=50),
             "task": {"min_sample_size": 1000, "label_dir": "{audio}", "labels": ["km"]},

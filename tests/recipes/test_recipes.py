@@ -49,7 +49,7 @@ def places(data, tables, tmp_path_factory):
         "lm": data / "lm",
         "speech": data / "speech",
         "labelled": tables / "data",
-        "audio": corpora.write_audio(folder / "audio"),
+        "audio": data / "audio",
         "languages": corpora.write_languages(data / "lm", folder / "languages"),
         "wav2vec": folder / "checkpoint_last.pt",
     }
@@ -111,9 +111,11 @@ def try_criterions(names, checkpoint, plugin):
     sample, served = next(batches.next_epoch_itr()), []
     logging.basicConfig(level=logging.INFO, force=True)
     OmegaConf.set_struct(cfg, False)
+    stored = OmegaConf.to_container(cfg.criterion)
     for name in names:
         teacher = {"teacher_path": str(checkpoint)} if name == "fused_distillation" else {}
-        cfg.criterion = {"_name": name, **teacher}
+        own = stored if name == stored["_name"] else {}
+        cfg.criterion = {**own, "_name": name, **teacher}
         try:
             trainer = Trainer(cfg, task, model, task.build_criterion(cfg.criterion))
             assert math.isfinite(trainer.train_step([sample])["loss"])

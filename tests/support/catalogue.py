@@ -1,15 +1,18 @@
 """A tiny job for each of our criterions."""
 
 from tests.support.commands import DECODER, ENCODER, ROOT, TRANSFORMER, USER_DIR, train
-from tests.support.models import MASKED_LM, SPEECH, folder_for
+from tests.support.models import HUBERT, MASKED_LM, SPEECH, WAV2VEC, folder_for
 from tests.support.tables import CLASSIFIER
 
 SCRIPTED = ROOT / "tests/support/scripted"
+# The loader's thread would crop the audio from the stream that the model draws its masks from.
+STEADY = "--data-buffer-size 0"
 # The model's flags, and the criterion's own.
 JOBS = {
     "contrastive": ("--arch dual_encoder --embed-dim 8 --dropout 0", "--contrastive-loss siglip"),
     "fused_cross_entropy": (TRANSFORMER, ""),
     "fused_distillation": (TRANSFORMER, "--teacher-path {teacher}"),
+    "fused_hubert": (f"{HUBERT} {STEADY}", "--loss-weights [10]"),
     "fused_label_smoothed_cross_entropy": (TRANSFORMER, "--drop-worst-ratio 0.3"),
     "fused_label_smoothed_cross_entropy_with_alignment": (
         f"--arch transformer_align {ENCODER} {DECODER} --alignment-layer 0 --load-alignments",
@@ -18,10 +21,15 @@ JOBS = {
     "fused_label_smoothed_cross_entropy_with_ctc": (SPEECH, ""),
     "fused_masked_lm": (MASKED_LM, ""),
     "fused_rdrop": (TRANSFORMER, "--rdrop-alpha 1"),
+    "fused_wav2vec": (
+        f"{WAV2VEC} {STEADY} --quantize-targets",
+        "--infonce --loss-weights [0.1,10]",
+    ),
     "label_smoothed_cross_entropy_r3f": (f"{TRANSFORMER} --share-all-embeddings", "--eps 0.05"),
     "sentence_prediction_r3f": (f"{CLASSIFIER} --num-classes 3", "--eps 0.05"),
     "weighted_model_loss": ("--arch scripted", "--loss-ramps rare=4"),
 }
+PRETRAINING = ("fused_hubert", "fused_wav2vec")
 _USER_DIRS = {"contrastive": ROOT / "examples/contrastive", "weighted_model_loss": SCRIPTED}
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from fairseq import metrics, options, tasks
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
 from tests.support import warm  # noqa: F401
 from tests.support.commands import DECODER, ENCODER, TRANSFORMER, USER_DIR
@@ -24,6 +25,15 @@ MASKED_LM = (
     "--sample-break-mode eos --mask-prob 0.4 --tokens-per-sample 16 --max-positions 16"
 )
 SPEECH = f"--task speech_to_text --arch s2t_transformer {ENCODER} {DECODER} --conv-channels 8"
+_WAVE = (
+    f"{ENCODER} --conv-feature-layers [(8,10,5)]+[(8,4,4)]*3 --conv-pos 4 --conv-pos-groups 2 "
+    "--final-dim 8 --mask-length 2 --min-sample-size 1000"
+)
+WAV2VEC = f"--task audio_pretraining --arch wav2vec2 {_WAVE} --latent-vars 3 --num-negatives 5"
+HUBERT = (
+    f"--task hubert_pretraining --arch hubert {_WAVE} --label-rate 50 --labels \"['km']\" "
+    "--max-sample-size 9000"
+)
 PAIRS = "--lang-pairs src-tgt,src-alt"
 MULTILINGUAL = {
     "multilingual_translation": (
@@ -55,6 +65,8 @@ class Setup(NamedTuple):
 def folder_for(data, flags):
     if "language_modeling" in flags or "--task masked_lm" in flags:
         return data / "lm"
+    if "_pretraining" in flags:
+        return data / "audio"
     if "--lang-pairs" in flags:
         return data / "multi"
     return data / "speech" if "speech_to_text" in flags else data
@@ -71,12 +83,16 @@ def _parsed(data, flags):
 def build(data, flags, sentences=5):
     # fairseq builds from a namespace too, and Hydra would take a second to convert it.
     args = copy.deepcopy(_parsed(data, flags))
-    task = tasks.setup_task(args)
+    parts = (args,) * 3
+    if "_pretraining" in flags:  # these need the real thing
+        cfg = convert_namespace_to_omegaconf(args)
+        parts = cfg.task, cfg.model, cfg.criterion
+    task = tasks.setup_task(parts[0])
     task.load_dataset("train")
     dataset = task.dataset("train")
     torch.manual_seed(1)
     sample = dataset.collater([dataset[index] for index in range(sentences)])
-    return Setup(task, task.build_model(args), task.build_criterion(args), sample)
+    return Setup(task, task.build_model(parts[1]), task.build_criterion(parts[2]), sample)
 
 
 def logged(criterion, *outputs):

@@ -13,7 +13,7 @@ KNOWN = [
     ("in docs/recipes.md: extensions that the release is built without", r'"lib(nat|base)|_cuda"'),
     (
         "in docs/recipes.md: broken in itself, or by a library that is gone",
-        r"plasma_utils|pipeline_parallel|hf_gpt2|nonautoregressive_ensembles|s2t_wav_transformer"
+        r"plasma_utils|pipeline_parallel|nonautoregressive_ensembles"
         r"|frm_text_to_speech_dataset|block_pair_dataset",
     ),
     (
@@ -23,7 +23,7 @@ KNOWN = [
     ),
     (
         "sound: it exists, though the type checker cannot see it",
-        r'"(Byte|Double)Tensor"|"libbleu"|"axis"|"StrEnum"|"rindex"',
+        r'"(Byte|Double)Tensor"|"libbleu"|"axis"|"StrEnum"|"rindex"|"n_ctx"|s2t_wav_transformer',
     ),
     (
         "sound: Python's integers or tensors, or sums over one example",

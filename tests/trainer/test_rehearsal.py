@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support import rehearsal
-from tests.support.catalogue import JOBS, SCRIPTED
+from tests.support.catalogue import JOBS, PRETRAINING, SCRIPTED
 from tests.support.commands import assert_ranks_agree
 from tests.support.processes import assert_success, launch
 from tests.support.references import INTERPRETED
@@ -63,7 +63,9 @@ def last_waits(result):
 def assert_waits_no_more_than_stock(job, name, folder, flags):
     ours = last_waits(run(job, name, folder, flags))
     name = "fused_cross_entropy" if name == "contrastive" else name
-    stock = last_waits(run(job, name, folder, f"--criterion {STOCK[name]}", own_flags=False))
+    stock = last_waits(
+        run(job, name, folder, f"--criterion {STOCK[name]}", own_flags=name in PRETRAINING)
+    )
     assert 0 < len(ours) <= len(stock), (ours, stock)
     # The one wait of our own is for the log, once the update is done.
     assert [x.partition(":")[0] for x in ours if x.startswith("_ext")] == [
@@ -73,7 +75,7 @@ def assert_waits_no_more_than_stock(job, name, folder, flags):
 
 @pytest.mark.parametrize("name", JOBS)
 def test_a_criterion(job, tmp_path, name):
-    backend = "--loss-backend torch" * (name != "weighted_model_loss")
+    backend = "--loss-backend torch" * (name not in ("weighted_model_loss", *PRETRAINING))
     assert_waits_no_more_than_stock(job, name, tmp_path, backend)
 
 

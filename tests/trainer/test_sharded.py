@@ -6,7 +6,7 @@ import pytest
 from fairseq.checkpoint_utils import load_checkpoint_to_cpu
 
 from tests.support import faults
-from tests.support.catalogue import JOBS, SCRIPTED
+from tests.support.catalogue import JOBS, PRETRAINING, SCRIPTED
 from tests.support.commands import assert_same_weights, resumes_exactly, train
 from tests.support.models import MULTILINGUAL
 from tests.trainer.test_faults import LEGACY, R3F, assert_all_stop, out_of_memory, use_logits
@@ -27,7 +27,8 @@ def saved(folder):
 @pytest.mark.sampled("entropy_r3f|contrastive")
 @pytest.mark.parametrize("criterion", JOBS)
 def test_equals_plain_data_parallelism(job, tmp_path, criterion):
-    layered = criterion not in ("contrastive", "weighted_model_loss") and "ctc" not in criterion
+    whole = ("contrastive", "weighted_model_loss", *PRETRAINING)
+    layered = criterion not in whole and "ctc" not in criterion
     sharded = job(criterion, tmp_path, f"{FLAGS} {PER_LAYER if layered else SHARDED}", **on_two())
     plain = job(criterion, tmp_path / "plain", f"{FLAGS} --ddp-backend legacy_ddp", ranks=2)
     assert_same_weights(saved(tmp_path), saved(tmp_path / "plain"))

@@ -17,8 +17,8 @@ _BETTER = {
     "Wav2VecCtc": ("is a CTC model", "ctc"),
     "HubertCtc": ("is a CTC model", "ctc"),
     "Wav2VecModel": ("is trained contrastively", "wav2vec"),
-    "Wav2Vec2Model": ("is trained contrastively", "wav2vec"),
-    "HubertModel": ("predicts clusters of frames", "hubert"),
+    "Wav2Vec2Model": ("is trained contrastively", "fused_wav2vec"),
+    "HubertModel": ("predicts clusters of frames", "fused_hubert"),
     "Data2VecAudioModel": ("computes its own loss", "weighted_model_loss"),
     "Data2VecTextModel": ("computes its own loss", "weighted_model_loss"),
 }
@@ -46,7 +46,7 @@ def check_vocabulary(task: Any) -> None:
     """Raise unless the task has one token per target position, naming the criterion to use."""
     refuse_if_unsuited(task)
     if not hasattr(task, "target_dictionary"):
-        better = "hubert for HuBERT, or weighted_model_loss for a model that computes its own loss"
+        better = "fused_hubert for HuBERT, or weighted_model_loss for a model with its own loss"
         raise _unsuited(class_names_of(task)[0], "has no target dictionary", better)
 
 

@@ -51,18 +51,17 @@ def communicates(model: nn.Module) -> bool:
 
 
 @contextmanager
-def replaced(module: nn.Module, name: str, method: Callable[..., Any] | None) -> Iterator[None]:
-    """Override a method of one module. None gives the class's own method back."""
+def replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+    """Override a method or attribute of one module. None gives the class's own back."""
     attributes = vars(module)
-    previous = attributes.pop(name, None)
-    if method is not None:
-        attributes[name] = method
+    previous = {name: attributes.pop(name)} if name in attributes else {}
+    if value is not None:
+        attributes[name] = value
     try:
         yield
     finally:
         attributes.pop(name, None)
-        if previous is not None:
-            attributes[name] = previous
+        attributes.update(previous)
 
 
 def inside_forward(

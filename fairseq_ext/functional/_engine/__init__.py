@@ -1,7 +1,7 @@
 """The tile loop, the one objective that most losses share, and what they need around them."""
 
 # ruff: noqa: F401
-from .autograd import tiled_loss
+from .autograd import tiled_loss, without_autocast
 from .backends import BACKENDS, triton_obstacle
 from .checks import check_choice, check_projection, check_range
 from .compiler import not_compiled

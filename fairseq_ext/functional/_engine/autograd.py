@@ -16,7 +16,7 @@ from .projection import Projection
 from .tiles import Plan, Tiles
 
 
-def _without_autocast(device: torch.device) -> Any:
+def without_autocast(device: torch.device) -> Any:
     return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
 
 
@@ -42,7 +42,7 @@ class _TiledLoss(torch.autograd.Function):
         training = plan.differentiable and any(wanted)
         ctx.plan, ctx.gradients, ctx.tiles = plan, None, None
         ctx.save_for_backward(*tensors)
-        with _without_autocast(plan.index.device):
+        with without_autocast(plan.index.device):
             tiles = Tiles(plan, Projection.from_tensors(tensors))
             ctx.scale = tiles.forward_scale() if training else None
             if ctx.scale is not None:
@@ -61,7 +61,7 @@ class _TiledLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
-        with torch.no_grad(), _without_autocast(upstream.device):
+        with torch.no_grad(), without_autocast(upstream.device):
             gradients = _gradients(ctx, Projection.from_tensors(tensors), upstream)
         if torch.is_grad_enabled():
             gradients = [

@@ -1,0 +1,4 @@
+"""The heads of HuBERT and wav2vec 2.0, run without their [candidates, frames, D] tensors."""
+
+# ruff: noqa: F401
+from .reader import SpeechReader
