@@ -23,9 +23,10 @@ def ratio_table(results: Mapping[str, Result], unit: str = "Seconds") -> str:
     ours, factor = results[OURS], {"Seconds": 1, "Milliseconds": 1000}[unit]
     rows = []
     for name, (seconds, megabytes) in results.items():
+        time = float(f"{seconds * factor:.3g}")
         memory = [f"{megabytes:,.0f}", f"{megabytes / max(ours.megabytes, 1):.1f}"]
         rows.append(
-            [name, f"{seconds * factor:.3g}", f"{seconds / ours.seconds:.2f}"]
+            [name, f"{time:g}", f"{seconds / ours.seconds:.2f}"]
             + (["", ""] if name.startswith("bare") else memory)
         )
     return table(["Contender", unit, "× ours", "Extra MB", "× ours"], rows)

@@ -30,6 +30,6 @@ class Updates:
         from fairseq.logging import metrics
 
         batch = next(self._batches)
-        self.tokens.append(batch["ntokens"])
+        self.tokens.append(batch.get("ntokens", 0))
         with metrics.aggregate("train_inner"):
             self.trainer.train_step([batch])

@@ -19,6 +19,7 @@ from ._statistic import (
     Totals,
     Values,
     fairseq_metrics,
+    is_of_another_kind,
     log_scores,
     readable_digits,
 )
@@ -128,6 +129,7 @@ class ModelValues(Statistic):
         for meters in metrics.get_active_aggregators():
             terms = [key for key in meters if key.startswith(f"_{_TERM}")]
             for hidden in terms:
-                if hidden[1:] not in meters and (len(terms) > 1 or hidden[1:] in totals):
+                taken = is_of_another_kind(meters, hidden[1:], derived=True) or hidden[1:] in meters
+                if not taken and (len(terms) > 1 or hidden[1:] in totals):
                     derived = metrics.MetersDict._DerivedMeter(partial(_term_per_sample, hidden))
                     meters.add_meter(hidden[1:], derived, 10)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ._ranks import RankAlignment
 from ._reducer import combine, detached, distinct, on_host, with_weights
-from ._statistic import TRAINER_KEYS, Statistic, Values, pick
+from ._statistic import TRAINER_KEYS, Statistic, Values, mark_restored_meters, pick
 
 logger = logging.getLogger(__name__)
 
@@ -91,6 +91,9 @@ class Reporter:
         summed, extras = add_up([aligned])
         self._seen.update(aligned)
         return [self._alignment.settle(output) for output in on_host(summed) if output], extras
+
+    def resumed(self) -> None:
+        mark_restored_meters()
 
     def warn_of_missing(self) -> None:
         """Once, when there have been batches."""

@@ -92,11 +92,27 @@ def keep_readable(name: str, digits: int, attribute: str) -> None:
         meters[name].round = readable_digits(getattr(meters[name], attribute, None), digits)
 
 
+def mark_restored_meters() -> None:
+    """After a resume. Another criterion may have made them, as meters of another kind."""
+    for meters in fairseq_metrics()._aggregators.values():
+        for meter in meters.values():
+            meter._is_restored = True
+
+
+def is_of_another_kind(meters: Any, name: str, *, derived: bool) -> bool:
+    """Whether `meters` has such a meter. One that came from a checkpoint is removed instead."""
+    if name not in meters or isinstance(meters[name], meters._DerivedMeter) == derived:
+        return False
+    if hasattr(meters[name], "_is_restored"):
+        del meters[name]
+        meters.priorities = [entry for entry in meters.priorities if entry[-1] != name]
+    return name in meters
+
+
 def refuse_if_taken(name: str, owner: str, *, derived: bool) -> None:
     """Some keys are known only once there are values, as a confusion matrix's `f1` is."""
-    metrics = fairseq_metrics()
-    for meters in metrics.get_active_aggregators():
-        if name in meters and isinstance(meters[name], metrics.MetersDict._DerivedMeter) != derived:
+    for meters in fairseq_metrics().get_active_aggregators():
+        if is_of_another_kind(meters, name, derived=derived):
             raise ValueError(
                 f"the statistic {owner!r} logs {name!r}, and so does something else; give one of "
                 "them another name or prefix"

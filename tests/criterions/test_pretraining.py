@@ -243,15 +243,15 @@ def fit(data, folder, name, criterion, flags, **how):
 
 @both
 def test_a_running_job_switches_either_way(data, tmp_path, name):
-    for updates in (3, 6, 9):
+    for updates in (2, 5, 8):  # in mid-epoch, where the meters are restored too
         stock = fit(data, tmp_path / "stock", name, name, f"--max-update {updates}", user_dir=None)
-    for criterion, updates in ((name, 3), (f"fused_{name}", 6)):
+    for criterion, updates in ((name, 2), (f"fused_{name}", 5)):
         fit(data, tmp_path, name, criterion, f"--max-update {updates}")
     assert_success(launch(load_without_us, tmp_path / "checkpoint_last.pt"))
     flags = f"{validation(data, tmp_path, name)} --user-dir {USER_DIR} --distributed-backend gloo"
     # Three batches, so one rank gets an empty one.
     assert run("validate", flags, ranks=2).column("loss", "valid")[0] > 0
-    last = fit(data, tmp_path, name, name, "--max-update 9", user_dir=None)
+    last = fit(data, tmp_path, name, name, "--max-update 8", user_dir=None)
     assert_same_weights(last.weights, stock.weights, tolerance=1e-4)
 
 

@@ -82,3 +82,18 @@ def test_a_changed_dictionary_is_refused(data, tmp_path, change):
     words.write_text("".join(change(words.read_text().splitlines(keepends=True))))
     refused = train(copy, tmp_path, f"{FUSED} --max-update 2", check=False)
     assert "the data's target dictionary changed" in refused.log and not refused.records()
+
+
+@pytest.mark.parametrize(
+    ("name", "stock", "key"),
+    [
+        ("sentence_prediction_r3f", "sentence_prediction", "accuracy"),
+        ("weighted_model_loss", "model", "loss_main"),
+    ],
+)
+def test_taking_over_in_mid_epoch_replaces_stocks_meters(job, tmp_path, name, stock, key):
+    again = partial(job, name, tmp_path, own_flags=False)
+    again(f"--criterion {stock} --max-update 2")
+    ours = again("--max-update 4")
+    assert ours.column(key, "train")[0] == pytest.approx(sum(ours.column(key)) / 2, rel=2e-3)
+    again(f"--criterion {stock} --max-update 5")

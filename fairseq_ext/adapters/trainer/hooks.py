@@ -56,6 +56,8 @@ class Statistics(Protocol):
         add_up: Callable[[list[Output]], tuple[list[Output], Any]],
     ) -> tuple[list[Output], Any]: ...
 
+    def resumed(self) -> None: ...
+
     def warn_of_missing(self) -> None: ...
 
 
@@ -259,6 +261,7 @@ class TrainerHooks:
             raise
         self.stored.check(extra_state or {}, filename)
         _check_same_update(trainer, filename)
+        self.statistics.resumed()
         if extra_state and trainer.get_num_updates() and not kwargs.get("reset_meters"):
             self.stored.restore(extra_state)
         limits = trainer.cfg.optimization
