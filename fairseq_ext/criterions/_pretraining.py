@@ -139,8 +139,9 @@ class Wav2vecCriterion(Pretraining):
         logits, target = model.get_logits(output), model.get_targets(sample, output)
         if not logits.numel():
             return {"loss": logits.float().sum(), "sample_size": 0, "ntokens": 0}
+        size: Any = target.numel() if self.cfg.infonce else target.long().sum()
         if self.cfg.infonce:
-            loss, size = _cross_entropy(logits, target, reduction), target.numel()
+            loss = _cross_entropy(logits, target, reduction)
             values = {"correct": _correct(logits), "count": len(logits)}
         elif logits.shape != target.shape:
             raise ValueError(f"{type(model).__name__} ranks its candidates, so it needs --infonce")
@@ -150,7 +151,7 @@ class Wav2vecCriterion(Pretraining):
             loss = F.binary_cross_entropy_with_logits(
                 logits.float(), target.float(), weights, reduction=reduction
             )
-            values, size = {}, target.long().sum()
+            values = {}
         if "mask_indices" in sample["net_input"]:
             size = sample["net_input"]["mask_indices"].sum()
         size, parts = sample.get("sample_size", size), [loss]

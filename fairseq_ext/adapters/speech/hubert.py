@@ -29,7 +29,8 @@ class HubertHead(SpeechHead):
     stock, methods = HubertModel, ("forward", "compute_nce")
 
     def output(self, model: Any, run: Callable[[], Any], inputs: Mapping[str, Any]) -> Any:
-        own, glu, frames = model.compute_nce, model.target_glu, []
+        own, glu = model.compute_nce, model.target_glu
+        frames: list[int] = []
 
         def own_logits(x: Tensor, positives: Tensor, negatives: Tensor) -> Tensor:
             return own(x, glu(positives), glu(negatives)) if glu else own(x, positives, negatives)

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 class Draw(NamedTuple):
     """Which rows of a pool of `[utterances × length, D]` the model has drawn as negatives."""
 
-    index: Tensor
+    rows: Tensor
     """`[utterances, frames, negatives]`."""
     length: int
     within_utterances: bool
@@ -33,7 +33,7 @@ def wav2vec_logits(
     x: Tensor, y: Tensor, pool: Tensor, codebook: Tensor, draw: Draw, temperature: float
 ) -> Tensor:
     """`[1 + negatives, utterances, frames]`. `codebook` has further negatives for each frame."""
-    index, utterances = draw.index, len(x)
+    index, utterances = draw.rows, len(x)
     if draw.within_utterances:
         cosines = all_cosines(x, pool.unflatten(0, (utterances, draw.length)))
         sampled = cosines.gather(2, index % draw.length)
@@ -80,7 +80,7 @@ class StandIns:
         pool = planes.flatten(0, 2)[: len(x) * draw.length]
 
         def own_logits(frames: slice) -> Tensor:
-            sampled = pool[draw.index[:, frames]].permute(2, 0, 1, 3)
+            sampled = pool[draw.rows[:, frames]].permute(2, 0, 1, 3)
             every = torch.cat([sampled, codebook[:, :, frames]])
             return self._own_logits(x[:, frames], y[:, frames], every)
 
