@@ -100,19 +100,21 @@ def test_in_fp16_it_is_as_close_to_fp32_as_stock(data, name):
         assert errors[0] <= 2 * errors[1] + 2e-3 * max(1, wanted.abs().max()), key
 
 
-def test_a_class_with_the_positives_embedding_is_left_out(data):
+def test_a_class_with_the_positives_embedding_is_left_out(data, caplog):
     model, ours, stock, sample = pair(data, "hubert", "")
     model.label_embs_concat.data[5] = model.label_embs_concat.data[4]
     model.label_embs_concat.data[4:6, 0] = torch.tensor([0.0, -0.0])
     assert_same(ours, stock, model, sample)
+    assert "stock's path" not in caplog.text
 
 
-def test_wav2vec_with_masks_and_a_padding_count_from_the_task(data):
+def test_wav2vec_with_masks_and_a_padding_count_from_the_task(data, caplog):
     model, ours, stock, sample = pair(data, "wav2vec", QUANTISED)
     frames = model.extract_features(sample["net_input"]["source"], None)["x"].shape[:2]
     mask = torch.arange(frames[1]).expand(frames) % 2 == 0
     sample["net_input"].update(mask_indices=mask, padding_count=2)
     assert_same(ours, stock, model, sample)
+    assert "stock's path" not in caplog.text
 
 
 def test_wav2vec_unreduced(data):
