@@ -90,6 +90,9 @@ def run_command(words, folder):
     "^(?!.*(examples/(contrastive|summarisation)|criterions/.*(_with_|rdrop|_r3f|wav2vec)))"
 )
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")])
+@pytest.mark.sampled(
+    r"\[README|docs/|examples/(custom|classif)|criterions/(terms|fused_hubert|fused_distillation)"
+)
 def test_commands_run(page, data, tables, teacher, pretrained, tmp_path):
     for name in ("criterions", "examples"):
         (tmp_path / name).symlink_to(ROOT / name)

@@ -44,7 +44,7 @@ REPAIRS = (
     Repair("atomic-checkpoints", ("fairseq.checkpoint_utils",), saving.save_atomically),
     Repair(
         "async-checkpoints",
-        ("fairseq.distributed.utils", "fairseq_cli.train"),
+        ("fairseq.dataclass.initialize",),
         saving.write_in_step,
     ),
     Repair("better-transformer", ("fairseq.modules.transformer_layer",), models.disable_fast_path),

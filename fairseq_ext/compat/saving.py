@@ -88,26 +88,23 @@ def save_atomically(module: ModuleType) -> bool:
     return True
 
 
-def _turn_off_asynchronous_writes(function: Any) -> Any:
-    @wraps(function)
-    def with_whole_writes(cfg: Any, *args: Any, **options: Any) -> Any:
-        settings = getattr(cfg, "checkpoint", None)
-        if settings is not None and getattr(settings, "write_checkpoints_asynchronously", False):
+def write_in_step(module: ModuleType) -> bool:
+    """iopath queues torch's buffers without copying them, and fairseq then makes no other files.
+
+    Training starts by filling in the config's defaults, however it was launched.
+    """
+    add_defaults = module.add_defaults
+
+    @wraps(add_defaults)
+    def add_defaults_and_wait(cfg: Any) -> None:
+        add_defaults(cfg)
+        settings = cfg.get("checkpoint")
+        if settings and settings.get("write_checkpoints_asynchronously"):
             settings.write_checkpoints_asynchronously = False
             logging.getLogger("fairseq_ext").warning(
                 "training waits for each checkpoint despite --write-checkpoints-asynchronously, "
                 "since fairseq's own queue corrupts the files and hides a failed write"
             )
-        return function(cfg, *args, **options)
 
-    return with_whole_writes
-
-
-def write_in_step(module: ModuleType) -> bool:
-    """iopath queues torch's buffers without copying them, and fairseq then makes no other copies.
-
-    A script may call either function, or be `train.py` itself under another name.
-    """
-    for name in vars(module).keys() & {"call_main", "main"}:
-        setattr(module, name, _turn_off_asynchronous_writes(getattr(module, name)))
+    vars(module)["add_defaults"] = add_defaults_and_wait
     return True

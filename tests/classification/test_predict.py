@@ -14,7 +14,7 @@ from fairseq_ext.classification.prepare import prepare
 from fairseq_ext.cli import main
 from fairseq_ext.files.columns import Columns
 from fairseq_ext.files.table import Table
-from tests.support.commands import DECODER, execute, run, train
+from tests.support.commands import DECODER, NO_CASE, execute, run, train
 from tests.support.pool import on_ranks
 from tests.support.tables import CLASSIFIER, LABELS, labelled_rows, train_classifier, write_csv
 
@@ -80,6 +80,7 @@ def predict_in_small_chunks(*paths):
         return predict(*paths, output_logits=True)
 
 
+@pytest.mark.sampled(NO_CASE)
 def test_ranks_lose_and_double_nothing(checkpoint, tables, tmp_path):
     table = tables / "valid.csv"
     alone = predict(checkpoint, table, tmp_path / "one", output_logits=True)

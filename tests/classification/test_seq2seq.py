@@ -4,7 +4,7 @@ from fairseq.data.data_utils import load_indexed_dataset
 
 from fairseq_ext.cli import main
 from fairseq_ext.conversion.export_hf import export_hf
-from tests.support.commands import execute, run
+from tests.support.commands import NO_CASE, execute, run
 from tests.support.tables import write_csv
 
 ROWS = [(" ".join(word * 3), f"{word} größe\n€") for word in "abcabcabcbca"]
@@ -17,6 +17,7 @@ def prepare(capsys, folder, rows, *flags):
     return code, capsys.readouterr()
 
 
+@pytest.mark.sampled(NO_CASE)
 def test_the_printed_commands_train_and_generate_what_the_export_does(pretrained, tmp_path, capsys):
     source, imported = pretrained("bart")
     texts = [text for text, _ in ROWS]

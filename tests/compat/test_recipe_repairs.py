@@ -96,6 +96,7 @@ def test_bleu_while_fine_tuning_on_speech(places, tmp_path):  # noqa: F811
     ],
     ids=["roberta", "bart"],
 )
+@pytest.mark.sampled("roberta")
 def test_r4f_resumes_and_predicts(tables, tmp_path, model):
     flags = (
         "--criterion sentence_prediction_r3f --num-classes 3 --spectral-norm-classification-head"

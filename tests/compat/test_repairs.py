@@ -8,6 +8,7 @@ import torch
 
 from fairseq_ext import compat
 from tests.support.commands import (
+    NO_CASE,
     ON_MAIN,
     ROOT,
     TRAINING,
@@ -91,6 +92,7 @@ def test_fails_without_the_repair(repair, data, checkpoint, tmp_path):
     assert any(symptom in outcome.output for outcome in failed.outcomes)
 
 
+@pytest.mark.sampled(NO_CASE)
 def test_interactive(data, checkpoint):
     command = f"fairseq-interactive {data} --path {checkpoint} --cpu --max-len-b 5"
     assert execute(command, input="w1 w2 w3\nw4\n").stdout.count("\nH-") == 2

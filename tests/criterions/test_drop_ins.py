@@ -111,6 +111,7 @@ def test_twenty_updates_follow_stock(data, tmp_path, stock, name, ranks):
 
 @pytest.mark.parametrize("name", DROP_INS)
 @resumes_exactly
+@pytest.mark.sampled("masked_lm|ctc")
 def test_it_takes_over_a_running_job(data, tmp_path, stock, name):
     fit(data, tmp_path, name, "--max-update 7", False)
     resumed = fit(data, tmp_path, name, "--max-update 20", True)

@@ -35,11 +35,11 @@ def overflows(run):
     return run.log.count("gradient overflow detected")
 
 
-@pytest.mark.sampled("-torch|--fp16-1-triton")
 @on_cpu_backends
 @pytest.mark.parametrize(
     ("flags", "ranks"), [("--fp16", 1), ("--memory-efficient-fp16", 1), ("--fp16", 2)]
 )
+@pytest.mark.sampled("torch")
 def test_the_drop_in_overflows_and_learns_as_stock_does(
     data, tmp_path, stock, flags, ranks, backend
 ):
@@ -63,6 +63,7 @@ def test_the_drop_in_overflows_and_learns_as_stock_does(
         ("distillation", "--fp16"),
     ],
 )
+@pytest.mark.sampled("smoothed|r3f---fp16|distillation")
 def test_two_ranks_in_fp16_follow_one_process_in_fp32(data, teacher, tmp_path, criterion, flags):
     options = f"{OURS[criterion].format(teacher=teacher)} --max-update 6 --lr 0.02 --no-save"
     exact = train(data, tmp_path, f"{options} --update-freq 2")
@@ -74,6 +75,7 @@ def test_two_ranks_in_fp16_follow_one_process_in_fp32(data, teacher, tmp_path, c
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @resumes_exactly
+@pytest.mark.sampled("2]")
 def test_r3f_skips_an_overflow_and_resumes_with_its_scale(data, tmp_path, ranks):
     options = f"{OURS['r3f']} --fp16 --fp16-init-scale 16384 --lr 0.02 --max-update"
     unbroken = train(data, tmp_path / "unbroken", f"{options} 6", ranks=ranks)

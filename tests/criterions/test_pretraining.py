@@ -272,9 +272,9 @@ def validation(data, folder, name):
     )
 
 
-@pytest.mark.sampled("legacy_ddp --fp16|pytorch_ddp-")
 @both
 @pytest.mark.parametrize("backend", ["legacy_ddp", "pytorch_ddp", "legacy_ddp --fp16"])
+@pytest.mark.sampled("pytorch_ddp-hubert|fp16-wav2vec")
 def test_two_ranks_with_a_dummy_batch_follow_stock(data, tmp_path, name, backend):
     flags = f"--ddp-backend {backend} --fp16-init-scale 1 --max-update 4 --find-unused-parameters"
     ours, stock = (

@@ -96,6 +96,7 @@ def test_trains(data, tmp_path, model):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @resumes_exactly
+@pytest.mark.sampled("2]")
 def test_a_killed_run_ends_where_an_unbroken_one_does(data, tmp_path, ranks):
     flags = (
         f"{R3F} --max-update 10 --save-interval-updates 4 --update-freq 2 --batch-size 3 "

@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 
 from tests.support.commands import (
+    NO_CASE,
     TORCHRUN,
     TRAINING,
     TRANSFORMER,
@@ -52,6 +53,7 @@ def assert_same_run(ranks, single):
         "--ddp-backend pytorch_ddp --checkpoint-activations",
     ],
 )
+@pytest.mark.sampled("r3f")
 def test_two_ranks_equal_one_process(data, tmp_path, alone, criterion, flags):
     ranks = train(data, tmp_path, f"{CRITERIONS[criterion]} {COMMON} {flags}", ranks=2)
     assert_same_run(ranks, alone(criterion, 2))
@@ -68,6 +70,7 @@ def test_more_ranks_than_batches(data, tmp_path):
     assert_same_run(train(data, tmp_path, flags, ranks=3), train(data, tmp_path, flags))
 
 
+@pytest.mark.sampled(NO_CASE)
 def test_torchrun(data, tmp_path, alone):
     from examples.commands import read_records
 

@@ -251,9 +251,9 @@ def test_fused_and_on_the_logits_path(prepared, likelihood, terms, caplog):
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="the models are on the CPU")
-@pytest.mark.sampled(f"{EVERY_TERM}]|smoothed-(r3f,distill|rdrop)]")
 @pytest.mark.parametrize("terms", SUBSETS)
 @pytest.mark.parametrize("likelihood", list(LIKELIHOODS)[:-1])
+@pytest.mark.sampled("(smoothed|masked|classes)-r3f,rdrop,distill,model")
 def test_through_the_kernels(prepared, likelihood, terms):
     Case(prepared, likelihood, terms, "--loss-backend triton").check()
 

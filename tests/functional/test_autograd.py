@@ -20,6 +20,7 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.sampled("linear|two-view|clip")
 def test_torch_compile_runs_around_a_loss_and_does_not_recompile(name):
     torch.compiler.reset()
     graphs = []

@@ -85,6 +85,7 @@ def losses(name, target, **how):
 @pytest.mark.parametrize(
     "name", ["plain", "smoothed", "z-loss", "r3f 1", "r3f 100", "r3f 10000", "distillation"]
 )
+@pytest.mark.sampled("torch|confident-3|untrained-None")
 def test_gradients_are_as_accurate_as_stocks_at_any_loss_scale(backend, tile_rows, kind, name):
     *inputs, target = model(kind)
     inputs, scales = [x.half() for x in inputs], [1, 256, 65536]

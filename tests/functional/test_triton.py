@@ -101,6 +101,7 @@ def every_loss(dtype=torch.float32, tokens=5, vocab=37, device=DEVICE, **options
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.sampled("dtype0")
 def test_auto_checks_the_kernels_once_and_leaves_no_trace(first_use, dtype):
     for step in every_loss(dtype):
         state, before = torch.get_rng_state(), len(first_use)

@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.support.commands import NO_CASE
+
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 on_devices = pytest.mark.parametrize("device", DEVICES)
@@ -19,11 +21,16 @@ ALLOWANCE = {
     torch.bfloat16: (1e-2, 1e-2),
 }
 
+_RARELY = pytest.mark.sampled(NO_CASE)
 # Triton runs on the GPU if there is one, and else under its interpreter. It has no fp64.
 on_backends = pytest.mark.parametrize(
     ("backend", "device", "dtype"),
     [("torch", device, dtype) for device in DEVICES for dtype in ALLOWANCE]
-    + [("triton", DEVICES[-1], dtype) for dtype in list(ALLOWANCE)[1:] if HAS_TRITON],
+    + [
+        pytest.param("triton", DEVICES[-1], dtype, marks=_RARELY if dtype == torch.bfloat16 else ())
+        for dtype in list(ALLOWANCE)[1:]
+        if HAS_TRITON
+    ],
 )
 # For models on the CPU, where the kernels run only under the interpreter.
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1" and HAS_TRITON

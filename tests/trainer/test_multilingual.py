@@ -36,6 +36,7 @@ def alone(data, tmp_path_factory):
         "--ddp-backend pytorch_ddp --checkpoint-activations",
     ],
 )
+@pytest.mark.sampled("legacy_ddp-translation|-multilingual")
 def test_two_ranks_equal_one_process(data, tmp_path, alone, task, flags):
     assert_same_run(fit(data, task, tmp_path, f"{R3F} {flags} --no-save", ranks=2), alone(task))
 

@@ -74,6 +74,7 @@ def assert_waits_no_more_than_stock(job, name, folder, flags):
 
 
 @pytest.mark.parametrize("name", JOBS)
+@pytest.mark.sampled("contrastive|hubert|wav2vec|distillation|masked_lm|r3f")
 def test_a_criterion(job, tmp_path, name):
     backend = "--loss-backend torch" * (name not in ("weighted_model_loss", *PRETRAINING))
     assert_waits_no_more_than_stock(job, name, tmp_path, backend)
@@ -97,11 +98,13 @@ def test_a_criterion(job, tmp_path, name):
     ],
     ids=["everything", "kernels", "model", "speech", "masked", "classes"],
 )
+@pytest.mark.sampled("everything|kernels|speech")
 def test_the_terms(job, teacher, tmp_path, name, flags):
     assert_waits_no_more_than_stock(job, name, tmp_path, flags.format(teacher=teacher))
 
 
 @pytest.mark.parametrize("name", ["contrastive", f"fused_{SMOOTHED}", "sentence_prediction_r3f"])
+@pytest.mark.sampled("smoothed")
 def test_two_ranks_send_only_what_is_on_the_device(job, tmp_path, name):
     flags = "--ddp-backend legacy_ddp --loss-backend torch --running-statistics"
     result = run(job, name, tmp_path, flags, ranks=2)
