@@ -84,9 +84,12 @@ def test_predict_and_export_feed_the_ids_of_training(pretrained, tmp_path, kind)
     )
 
 
-def test_numbers_of_unknown_meaning_are_refused(pretrained, tables, tmp_path):
+@pytest.mark.parametrize("names_another_bpe", [False, True])
+def test_numbers_of_unknown_meaning_are_refused(pretrained, tables, tmp_path, names_another_bpe):
     imported = pretrained("roberta")[1]
-    checkpoint = train_on_words(tmp_path, imported, "unnamed")
+    (tmp_path / "other.json").write_text('{"elsewhere": 0}')
+    flags = f"--bpe gpt2 --gpt2-encoder-json {tmp_path}/other.json" * names_another_bpe
+    checkpoint = train_on_words(tmp_path, imported, "unnamed", flags)
     with pytest.raises(InputError, match="not made of this tokeniser's tokens or ids"):
         predict(checkpoint, tables / "test.csv", tmp_path / "out.tsv", pretrained=imported)
     with pytest.raises(InputError, match="not made of this tokeniser's tokens or ids"):

@@ -8,6 +8,8 @@ from typing import Any
 
 from ...files import InputError
 
+_MADE_UP = ("madeupword", "<mask>")
+
 
 def _gpt2_numbers(bpe: dict[str, Any]) -> dict[str, int]:
     """GPT-2 numbers its single characters in order, and then its merges."""
@@ -19,11 +21,11 @@ def _gpt2_numbers(bpe: dict[str, Any]) -> dict[str, int]:
 def _bpe_numbers(tokeniser: Any, dictionary: Any, bpe_cfg: Any) -> dict[str, int] | None:
     """By which numbers the dictionary's words stand for tokens, if that can be shown."""
     vocabulary, encoder = tokeniser.get_vocab(), getattr(bpe_cfg, "gpt2_encoder_json", None)
-    words = dictionary.symbols
-    if all(word == str(index) for index, word in enumerate(words) if word.isdecimal()):
-        return vocabulary
     if encoder and Path(encoder).is_file():
-        return json.loads(Path(encoder).read_bytes())
+        named = json.loads(Path(encoder).read_bytes())
+        return named if all(x in vocabulary or x.startswith(_MADE_UP) for x in named) else None
+    if all(word == str(index) for index, word in enumerate(dictionary.symbols) if word.isdecimal()):
+        return vocabulary
     # The last two may have given way to <mask>.
     if all(str(number) in dictionary for number in range(4, len(vocabulary) - 2)):
         return vocabulary
@@ -37,8 +39,7 @@ def _bpe_numbers(tokeniser: Any, dictionary: Any, bpe_cfg: Any) -> dict[str, int
 def dictionary_ids(tokeniser: Any, dictionary: Any, bpe_cfg: Any) -> list[int] | None:
     """The dictionary's index for each id of a `tokenizers.Tokenizer`; None if they are the same."""
     vocabulary: dict[str, int] = tokeniser.get_vocab()
-    made_up = ("madeupword", "<mask>")
-    words = [x for x in dictionary.symbols[dictionary.nspecial :] if not x.startswith(made_up)]
+    words = [x for x in dictionary.symbols[dictionary.nspecial :] if not x.startswith(_MADE_UP)]
     names: dict[str, Any] | None = {token: token for token in vocabulary}
     if all(word.isdecimal() for word in words):
         names = _bpe_numbers(tokeniser, dictionary, bpe_cfg)
