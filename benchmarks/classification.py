@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import shutil
+import subprocess
 import sys
 import time
 from functools import partial
@@ -103,6 +103,13 @@ def predict(banking77: Path) -> str:
     return table(["Contender", "Seconds", "Extra MB"], rows)
 
 
+# From a small process, since a program's peak memory starts at that of the one that started it.
+_USAGE = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+    "x = resource.getrusage(resource.RUSAGE_CHILDREN); print(x.ru_utime + x.ru_stime, x.ru_maxrss)"
+)
+
+
 def prepare(banking77: Path) -> str:
     """A whole process, start-up included, on a million rows."""
     rows = rows_of(banking77, "train")
@@ -113,9 +120,7 @@ def prepare(banking77: Path) -> str:
         shutil.rmtree(output := SCRATCH / "million", ignore_errors=True)
         files = ["--train", str(large), "--valid", str(small), "--output", str(output)]
         program = str(Path(sys.executable).with_name("fairseq-ext"))
-        process = os.posix_spawn(program, [program, "prepare", *files, *flags], os.environ)
-        _, status, usage = os.wait4(process, 0)
-        if status:
-            raise SystemExit("prepare failed")
-        results.append([name, f"{usage.ru_utime + usage.ru_stime:.0f}", usage.ru_maxrss // 1024])
+        command = [sys.executable, "-c", _USAGE, program, "prepare", *files, *flags]
+        seconds, kilobytes = subprocess.check_output(command).split()[-2:]
+        results.append([name, f"{float(seconds):.0f}", int(kilobytes) // 1024])
     return table(["Encoding", "CPU seconds", "Peak MB"], results)
