@@ -12,7 +12,14 @@ from fairseq.models.hubert import HubertModel
 from fairseq.models.wav2vec import Wav2Vec2Model
 
 from tests.support.catalogue import STEADY
-from tests.support.commands import USER_DIR, assert_ranks_agree, assert_same_weights, run, train
+from tests.support.commands import (
+    NO_CASE,
+    USER_DIR,
+    assert_ranks_agree,
+    assert_same_weights,
+    run,
+    train,
+)
 from tests.support.models import HUBERT, WAV2VEC, build, gradients, logged
 from tests.support.processes import assert_success, launch
 from tests.support.references import Operations
@@ -293,3 +300,12 @@ def test_two_ranks_with_a_dummy_batch_follow_stock(data, tmp_path, name, backend
     tolerance = 0.02 if "fp16" in backend else 1e-4
     assert_same_weights(ours.weights, stock.weights, tolerance)
     assert ours.column("loss") == pytest.approx(stock.column("loss"), abs=2e-3 + tolerance)
+
+
+@pytest.mark.sampled(NO_CASE)
+@both
+def test_a_compiled_model_stays_fused(data, caplog, name):
+    model, ours, stock, sample = pair(data, name, f"{USUAL[name]} --dropout 0")
+    torch.compiler.reset()
+    assert_same(ours, stock, torch.compile(model, backend="eager"), sample)
+    assert "stock's path" not in caplog.text

@@ -11,7 +11,7 @@ from fairseq_ext.adapters.trainer import Step
 from fairseq_ext.criterions import Criterion, CriterionConfig
 from tests.support import scripted
 from tests.support.catalogue import SCRIPTED
-from tests.support.commands import TRANSFORMER, assert_ranks_agree, train
+from tests.support.commands import TRANSFORMER, assert_ranks_agree, assert_same_weights, train
 from tests.support.models import build
 from tests.support.processes import assert_success, launch
 
@@ -82,3 +82,28 @@ def test_a_task_whose_logs_cannot_be_summed(data, tmp_path):
 
     ours = seen("fused_cross_entropy")
     assert ours == seen("cross_entropy") and len(ours[0]) == 2
+
+
+def binarise_around_the_model():
+    from fairseq.tasks import FairseqTask
+
+    from tests.adapters.test_output_layer import binarise_around
+
+    build_model = FairseqTask.build_model
+
+    def build_with_hooks(*args, **kwargs):
+        model = build_model(*args, **kwargs)
+        binarise_around(model.decoder.output_projection, model)
+        return model
+
+    FairseqTask.build_model = build_with_hooks
+
+
+@pytest.mark.parametrize("backend", ["legacy_ddp", "pytorch_ddp"])
+def test_the_models_own_hooks_run_once_per_pass_under_ddp(data, tmp_path, backend):
+    flags = f"--ddp-backend {backend} --max-update 2 --no-save --criterion"
+    ours, stock = (
+        train(data, tmp_path, f"{flags} {name}", ranks=2, prelude=[binarise_around_the_model])
+        for name in ("fused_cross_entropy", "cross_entropy")
+    )
+    assert_same_weights(ours.weights, stock.weights)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch.distributed as dist
@@ -13,6 +14,8 @@ from fairseq.modules import BaseLayer
 from torch import Tensor, nn
 
 from ...functional import not_compiled
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def uncompiled(module: Any) -> Any:
@@ -64,6 +67,14 @@ def replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
         attributes.update(previous)
 
 
+@contextmanager
+def _all_replaced(module: nn.Module, values: Mapping[str, Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, value in values.items():
+            stack.enter_context(replaced(module, name, value))
+        yield
+
+
 def inside_forward(
     model: Any, net_input: Mapping[str, Any], compute: Callable[[Any], Tensor]
 ) -> Tensor:
@@ -75,12 +86,13 @@ def inside_forward(
     inner, compute = unwrap(model), not_compiled(compute)
     if inner is model:
         return compute(model)
-    own_forward = vars(inner).get("forward")
+    own = {name: vars(inner).get(name) for name in ("forward", *_HOOKS)}
 
     def forward(*_: Any, **__: Any) -> Tensor:
-        with replaced(inner, "forward", own_forward):
+        with _all_replaced(inner, own):
             return compute(inner)
 
-    with replaced(inner, "forward", forward):
+    # The model's hooks are for its real passes. One that changes a weight must not run twice.
+    with _all_replaced(inner, {"forward": forward, **{name: OrderedDict() for name in _HOOKS}}):
         # torch's DDP cannot move no arguments at all to its device.
         return model(**net_input) if net_input else model(None)
