@@ -15,26 +15,25 @@ def _percentile(*args: Any, interpolation: str = "linear", **options: Any) -> An
     return numpy.percentile(*args, **{"method": interpolation, **options})
 
 
-# What stands in for a name of numpy's, in which of fairseq's modules.
-RENAMED: tuple[tuple[str, Any, tuple[str, ...]], ...] = (
-    ("int", int, ("data.data_utils",)),
-    ("float", float, ("modules.dynamic_crf_layer",)),
-    (
-        "compat",
-        SimpleNamespace(long=int),
-        ("data.language_pair_dataset", "data.token_block_dataset"),
-    ),
-    ("percentile", _percentile, ("data.data_utils",)),
+# What stands in for each name of numpy's, and the modules that use any of them.
+RENAMED: dict[str, Any] = {
+    "int": int,
+    "float": float,
+    "compat": SimpleNamespace(long=int),
+    "percentile": _percentile,
+}
+RENAMED_IN = (
+    "fairseq.data.data_utils",
+    "fairseq.data.language_pair_dataset",
+    "fairseq.data.token_block_dataset",
+    "fairseq.modules.dynamic_crf_layer",
 )
-RENAMED_IN = tuple(sorted({f"fairseq.{module}" for *_, modules in RENAMED for module in modules}))
 
 
 def restore_names(module: ModuleType) -> bool:
     if "float" in vars(module.np):
         return False
-    own = module.__name__.removeprefix("fairseq.")
-    stand_ins = {name: stand_in for name, stand_in, modules in RENAMED if own in modules}
-    vars(module)["np"] = Overlay(module.np, **stand_ins)
+    vars(module)["np"] = Overlay(module.np, **RENAMED)
     return True
 
 

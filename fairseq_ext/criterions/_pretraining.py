@@ -108,7 +108,6 @@ class HubertCriterion(Pretraining):
 
     def _accuracy(self, name: str, logits: Tensor) -> Values:
         correct, count = f"correct_{name}", f"count_{name}"
-        # A `Mean`, since a run that stock began in this epoch has that kind of meter.
         self.declare(Mean(count, per=None), Mean(correct, per=count, digits=6, optional=True))
         return {count: len(logits), **({correct: _correct(logits)} if len(logits) else {})}
 

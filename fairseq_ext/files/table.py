@@ -85,14 +85,14 @@ class Table:
                 raise InputError(f"{flag} must be one of {', '.join(choices)}, got {value!r}")
         delimiter = "\t" if delimiter in ("\\t", "tab") else delimiter
         _check_dialect(delimiter, quote, quoting)
-        quoting, self._quote = "csv" if quote else quoting, quote or '"'
+        quoting = "csv" if quote else quoting
         delimiters = (delimiter,) if delimiter else tuple(x for x in DELIMITERS if x != quote)
         self.path, self._columns, self._file = path, columns, TextFile(path, encoding)
         self.error = self._file.error
         self.text_names: tuple[str, ...] = ()
         self.label_name: str | None = None
         start = list(islice(self._file, _HEADER_SEARCH_LINES))
-        readings = [splits(start, one, self._quote) for one in delimiters]
+        readings = [splits(start, one, quote or '"') for one in delimiters]
         format = format or _SUFFIXES.get(path.suffix.lower()[1:]) or (delimiter and "csv")
         if format is None and "".join(start).lstrip().startswith('{"'):
             format = "jsonl"
@@ -113,7 +113,8 @@ class Table:
                 if no_header
                 else find_header(self._file, readings, columns)
             )
-            self._decide_dialect(header, readings[delimiters.index(header.delimiter)], quoting)
+            lines = readings[delimiters.index(header.delimiter)]
+            self._decide_dialect(header, lines, quoting, quote or '"')
 
     def __iter__(self) -> Iterator[Row]:
         return self._rows()
@@ -137,7 +138,9 @@ class Table:
         self.label_name = self.label_name or (None if label is None else names[label])
         return texts, label
 
-    def _decide_dialect(self, header: Header, lines: list[Header], quoting: str | None) -> None:
+    def _decide_dialect(
+        self, header: Header, lines: list[Header], quoting: str | None, quote: str
+    ) -> None:
         self._header, self._warned = header, False
         self._texts, self._label = self._adopt(header.names, max(header.line, 1))
         single, needed = len(header.names) == 1, max(*self._texts, self._label or 0) + 1
@@ -150,20 +153,17 @@ class Table:
         tsv = self.path.suffix.lower() != ".csv" if single else header.delimiter == "\t"
         if quoting is None and tsv and '"' not in header.text:
             label = None if self._columns.label_is_text else self._label
-            self._quoted = is_quoted(
-                self._file, header.line + 1, self._delimiter, self._widths, label
-            )
+            quoted = is_quoted(self._file, header.line + 1, self._delimiter, self._widths, label)
         else:
-            self._quoted = quoting != "none"
+            quoted = quoting != "none"
+        self._quote = quote if quoted else None
 
     def _lines(self) -> Iterator[Row]:
         return _one_column((n, x if x.strip() else None) for n, x in enumerate(self._file, 1))
 
     def _cells(self) -> Iterator[Row]:
         names, delimiter = self._header.names, self._delimiter
-        found = records(
-            self._file, self._header.line + 1, delimiter, self._quote if self._quoted else None
-        )
+        found = records(self._file, self._header.line + 1, delimiter, self._quote)
         if delimiter == _NO_DELIMITER:
             yield from _one_column((line, " ".join(x) if x else None) for line, x, _ in found)
             return

@@ -148,7 +148,7 @@ def _run_deferred(
 
     # The guard is too slow for every operation of every batch.
     with guarding_whole_pass(model) if first else nullcontext():
-        with replaced(owner, "output_layer", deferred_output_layer), inputs() as net_input:
+        with replaced(owner, output_layer=deferred_output_layer), inputs() as net_input:
             output = model(**net_input)
         normalized = not wanted.first_output
         scores = model.get_normalized_probs(output, log_probs=True) if normalized else output[0]

@@ -18,9 +18,11 @@ def _gpt2_numbers(bpe: dict[str, Any]) -> dict[str, int]:
     return {token: number for number, token in enumerate(tokens)}
 
 
-def _bpe_numbers(tokeniser: Any, dictionary: Any, bpe_cfg: Any) -> dict[str, int] | None:
+def _bpe_numbers(
+    tokeniser: Any, vocabulary: dict[str, int], dictionary: Any, bpe_cfg: Any
+) -> dict[str, int] | None:
     """By which numbers the dictionary's words stand for tokens, if that can be shown."""
-    vocabulary, encoder = tokeniser.get_vocab(), getattr(bpe_cfg, "gpt2_encoder_json", None)
+    encoder = getattr(bpe_cfg, "gpt2_encoder_json", None)
     if encoder and Path(encoder).is_file():
         named = json.loads(Path(encoder).read_bytes())
         return named if all(x in vocabulary or x.startswith(_MADE_UP) for x in named) else None
@@ -40,11 +42,11 @@ def dictionary_ids(tokeniser: Any, dictionary: Any, bpe_cfg: Any) -> list[int] |
     """The dictionary's index for each id of a `tokenizers.Tokenizer`; None if they are the same."""
     vocabulary: dict[str, int] = tokeniser.get_vocab()
     words = [x for x in dictionary.symbols[dictionary.nspecial :] if not x.startswith(_MADE_UP)]
-    names: dict[str, Any] | None = {token: token for token in vocabulary}
+    names: dict[str, Any] | None = None
     if all(word.isdecimal() for word in words):
-        names = _bpe_numbers(tokeniser, dictionary, bpe_cfg)
-    elif not vocabulary.keys() >= set(words):
-        names = None
+        names = _bpe_numbers(tokeniser, vocabulary, dictionary, bpe_cfg)
+    elif vocabulary.keys() >= set(words):
+        names = {token: token for token in vocabulary}
     if names is None:
         raise InputError(
             f"the model's dictionary (which starts {' '.join(words[:5])}) is not made of this "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as dist
@@ -54,25 +54,17 @@ def communicates(model: nn.Module) -> bool:
 
 
 @contextmanager
-def replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
-    """Override a method or attribute of one module. None gives the class's own back."""
+def replaced(module: nn.Module, **values: Any) -> Iterator[None]:
+    """Override methods or attributes of one module. None gives the class's own back."""
     attributes = vars(module)
-    previous = {name: attributes.pop(name)} if name in attributes else {}
-    if value is not None:
-        attributes[name] = value
+    previous = {name: attributes.pop(name) for name in values if name in attributes}
+    attributes.update({name: value for name, value in values.items() if value is not None})
     try:
         yield
     finally:
-        attributes.pop(name, None)
+        for name in values:
+            attributes.pop(name, None)
         attributes.update(previous)
-
-
-@contextmanager
-def _all_replaced(module: nn.Module, values: Mapping[str, Any]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for name, value in values.items():
-            stack.enter_context(replaced(module, name, value))
-        yield
 
 
 def inside_forward(
@@ -89,10 +81,10 @@ def inside_forward(
     own = {name: vars(inner).get(name) for name in ("forward", *_HOOKS)}
 
     def forward(*_: Any, **__: Any) -> Tensor:
-        with _all_replaced(inner, own):
+        with replaced(inner, **own):
             return compute(inner)
 
     # The model's hooks are for its real passes. One that changes a weight must not run twice.
-    with _all_replaced(inner, {"forward": forward, **{name: OrderedDict() for name in _HOOKS}}):
+    with replaced(inner, forward=forward, **{name: OrderedDict() for name in _HOOKS}):
         # torch's DDP cannot move no arguments at all to its device.
         return model(**net_input) if net_input else model(None)

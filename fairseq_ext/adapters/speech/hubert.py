@@ -53,7 +53,7 @@ class HubertHead(SpeechHead):
             return hubert_logits(x, positives, classes, model.logit_temp, glu)
 
         # The model would apply its GLU to every repeat. An empty tuple tells it that it has none.
-        with replaced(model, "compute_nce", compute_nce), replaced(model, "target_glu", ()):
+        with replaced(model, compute_nce=compute_nce, target_glu=()):
             output = run()
         if any(frames):
             self.end_check()

@@ -117,8 +117,8 @@ class Wav2VecHead(SpeechHead):
     def output(self, model: Any, run: Callable[[], Any], inputs: Mapping[str, Any]) -> Any:
         stand_ins, encoded = StandIns(self, model), []
         with ExitStack() as stack:
-            for name in ("sample_negatives", "compute_preds"):
-                stack.enter_context(replaced(model, name, getattr(stand_ins, name)))
+            draw, score = stand_ins.sample_negatives, stand_ins.compute_preds
+            stack.enter_context(replaced(model, sample_negatives=draw, compute_preds=score))
             hook = model.encoder.register_forward_hook(lambda *call: encoded.append(call[2][0]))
             stack.enter_context(hook)
             if model.quantizer is not None:
