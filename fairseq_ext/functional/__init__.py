@@ -7,6 +7,7 @@
 from ._contrastive import ContrastiveOutput, contrastive_loss, siglip_loss
 from ._cosines import all_cosines, equal_rows, paired_cosines
 from ._cross_entropy import cross_entropy, linear_cross_entropy
+from ._ctc import CtcOutput, linear_ctc_loss
 from ._custom import linear_loss
 from ._distillation import linear_distillation_loss
 from ._drop_worst import drop_worst
@@ -32,6 +33,7 @@ __all__ = [
     "ALONE",
     "LOG_PROBS",
     "ContrastiveOutput",
+    "CtcOutput",
     "LossOutput",
     "ObjectiveOutput",
     "Terms",
@@ -42,6 +44,7 @@ __all__ = [
     "cross_entropy",
     "drop_worst",
     "linear_cross_entropy",
+    "linear_ctc_loss",
     "linear_distillation_loss",
     "linear_loss",
     "linear_objective",

@@ -16,6 +16,7 @@ def cross_entropy(
     smooth_over: str = "all",
     z_loss: float = 0.0,
     ignore_index: int = -100,
+    position_weight: Tensor | None = None,
     reduction: str = "mean",
     shard: VocabShard | None = None,
     backend: str = "auto",
@@ -34,6 +35,8 @@ def cross_entropy(
             ε/(V - 1) to each other class, as fairseq does.
         z_loss: the weight of the squared log-normaliser (Chowdhery et al., 2022).
         ignore_index: positions with this target add nothing and cost nothing.
+        position_weight: `[...]`, or 1 in place of any size: a factor of each position's loss. It
+            gets no gradient, and changes neither the other results nor what `"mean"` divides by.
         reduction: `"mean"` over the positions that count (0 if none does), `"sum"` or `"none"`.
         shard: this rank's part of the vocabulary, if `logits` is only a slice. Every rank of
             its group passes the same `target` (and `hidden`) and gets the whole loss. A DTensor
@@ -48,7 +51,15 @@ def cross_entropy(
     tensor(0.3618)
     """
     options = Options(
-        label_smoothing, smooth_over, z_loss, ignore_index, reduction, shard, backend, tile_rows
+        label_smoothing,
+        smooth_over,
+        z_loss,
+        ignore_index,
+        reduction,
+        shard,
+        backend,
+        tile_rows,
+        position_weight,
     )
     return LossOutput(**objective_fields(projection_of([logits], None), target, options))
 
@@ -63,6 +74,7 @@ def linear_cross_entropy(
     smooth_over: str = "all",
     z_loss: float = 0.0,
     ignore_index: int = -100,
+    position_weight: Tensor | None = None,
     reduction: str = "mean",
     shard: VocabShard | None = None,
     backend: str = "auto",
@@ -85,7 +97,15 @@ def linear_cross_entropy(
     (tensor(4.), tensor(1), tensor(2))
     """
     options = Options(
-        label_smoothing, smooth_over, z_loss, ignore_index, reduction, shard, backend, tile_rows
+        label_smoothing,
+        smooth_over,
+        z_loss,
+        ignore_index,
+        reduction,
+        shard,
+        backend,
+        tile_rows,
+        position_weight,
     )
     projection = projection_of([hidden], weight, bias)
     fields = objective_fields(projection, target, options, normalized=weight is LOG_PROBS)

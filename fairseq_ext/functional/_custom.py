@@ -106,6 +106,7 @@ def linear_loss(
     *,
     bias: Tensor | None = None,
     ignore_index: int = -100,
+    position_weight: Tensor | None = None,
     reduction: str = "mean",
     tile_rows: int | None = None,
 ) -> LossOutput:
@@ -127,7 +128,12 @@ def linear_loss(
     >>> linear_loss(brier, torch.ones(3, 8), torch.zeros(4, 8), torch.tensor([0, 2, -100])).loss
     tensor(0.7500)
     """
-    options = Options(ignore_index=ignore_index, reduction=reduction, tile_rows=tile_rows)
+    options = Options(
+        ignore_index=ignore_index,
+        reduction=reduction,
+        tile_rows=tile_rows,
+        position_weight=position_weight,
+    )
     projection = projection_of([hidden], weight, bias)
     projection, positions = locate(projection, ["hidden"], target, options)
     objective = Custom(positions.targets, function, hidden.dtype, normalized=weight is LOG_PROBS)

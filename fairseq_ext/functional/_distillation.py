@@ -31,6 +31,7 @@ def linear_distillation_loss(
     smooth_over: str = "all",
     z_loss: float = 0.0,
     ignore_index: int = -100,
+    position_weight: Tensor | None = None,
     reduction: str = "mean",
     backend: str = "auto",
     tile_rows: int | None = None,
@@ -53,7 +54,15 @@ def linear_distillation_loss(
     """
     check_range("alpha", alpha, 0, 1)
     options = Options(
-        label_smoothing, smooth_over, z_loss, ignore_index, reduction, None, backend, tile_rows
+        label_smoothing,
+        smooth_over,
+        z_loss,
+        ignore_index,
+        reduction,
+        None,
+        backend,
+        tile_rows,
+        position_weight,
     )
     fields = objective_fields(
         projection_of([hidden], weight, bias),

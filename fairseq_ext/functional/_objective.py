@@ -52,6 +52,7 @@ def linear_objective(
     smooth_over: str = "all",
     z_loss: float = 0.0,
     ignore_index: int = -100,
+    position_weight: Tensor | None = None,
     reduction: str = "mean",
     shard: VocabShard | None = None,
     backend: str = "auto",
@@ -83,7 +84,15 @@ def linear_objective(
     tensor(2.0794)
     """
     options = Options(
-        label_smoothing, smooth_over, z_loss, ignore_index, reduction, shard, backend, tile_rows
+        label_smoothing,
+        smooth_over,
+        z_loss,
+        ignore_index,
+        reduction,
+        shard,
+        backend,
+        tile_rows,
+        position_weight,
     )
     check_range("drop_worst_ratio", drop_worst_ratio, 0, 1, open_high=True)
     if isinstance(views, Tensor):

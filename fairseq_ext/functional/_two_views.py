@@ -43,6 +43,7 @@ def linear_two_view_loss(
     smooth_over: str = "all",
     z_loss: float = 0.0,
     ignore_index: int = -100,
+    position_weight: Tensor | None = None,
     reduction: str = "mean",
     shard: VocabShard | None = None,
     backend: str = "auto",
@@ -69,7 +70,15 @@ def linear_two_view_loss(
     tensor(0.)
     """
     options = Options(
-        label_smoothing, smooth_over, z_loss, ignore_index, reduction, shard, backend, tile_rows
+        label_smoothing,
+        smooth_over,
+        z_loss,
+        ignore_index,
+        reduction,
+        shard,
+        backend,
+        tile_rows,
+        position_weight,
     )
     terms = Terms(scored_views=scored_views, kl_weight=kl_weight, kl_on_ignored=kl_on_ignored)
     projection = projection_of([hidden_a, hidden_b], weight, bias)

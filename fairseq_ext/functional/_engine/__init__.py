@@ -3,11 +3,11 @@
 # ruff: noqa: F401
 from .autograd import tiled_loss, without_autocast
 from .backends import BACKENDS, triton_obstacle
-from .checks import check_choice, check_projection, check_range
+from .checks import check_choice, check_projection, check_range, checked_weights
 from .compiler import not_compiled
 from .composite import objective_fields, score_terms
 from .log_probs import LOG_PROBS, LogProbs, projection_of
-from .objective import Objective, Stats, accumulation_dtype, row_maximum
+from .objective import Objective, Stats, accumulation_dtype, row_maximum, sum_exp_of
 from .projection import LogitBounds, Projection
 from .softmax import SoftmaxObjective
 from .targets import Targets

@@ -56,6 +56,7 @@ class _TiledLoss(torch.autograd.Function):
             ctx.stats = stats
             report.update(plan.objective.evaluate(stats))
         losses = report.pop("loss")
+        losses = losses if plan.weights is None else losses * plan.weights
         return losses.sum() if plan.summed else losses
 
     @staticmethod
@@ -108,10 +109,12 @@ def tiled_loss(
     tile_rows: int | None = None,
     shard: VocabShard | None = None,
     teachers: Sequence[Projection] = (),
+    weights: Tensor | None = None,
 ) -> tuple[Tensor, Stats]:
     """Apply `objective` to the positions of `projection` that `index` lists; the rest cost nothing.
 
-    The logits of `teachers` follow those of the views in each tile, and get no gradient.
+    The logits of `teachers` follow those of the views in each tile, and get no gradient. Nor do
+    `weights`, a factor of the loss for each index.
 
     Returns:
         The loss, summed or one value per index, and the objective's other per-row values.
@@ -126,6 +129,7 @@ def tiled_loss(
         tile_rows=tile_rows,
         shard=shard,
         teachers=[teacher.flattened() for teacher in teachers],
+        weights=weights,
     )
     report: Stats = {}
     loss = _TiledLoss.apply(plan, report, *projection.flattened().tensors)

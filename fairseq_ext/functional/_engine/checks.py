@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .objective import accumulation_dtype
 from .projection import Projection
 
 
@@ -82,3 +83,24 @@ def check_target(target: Tensor, view: Tensor, name: str) -> None:
         )
     if target.device != view.device and not target.is_cpu:
         raise ValueError(f"{name} is on {view.device} but target is on {target.device}")
+
+
+def checked_weights(
+    name: str, weights: Tensor | None, shape: torch.Size, like: Tensor
+) -> Tensor | None:
+    """One for each place in `shape`, on the device of `like`, in at least fp32."""
+    if weights is None:
+        return None
+    fits = (size in (1, whole) for size, whole in zip(weights.shape, shape, strict=False))
+    # Broadcasting from the right would spread a batch's weights along its sentences, if it could.
+    if weights.dim() != len(shape) or not all(fits):
+        raise ValueError(
+            f"{name} must have shape {tuple(shape)}, or 1 in place of a size, got "
+            f"{tuple(weights.shape)}"
+        )
+    if weights.requires_grad:
+        raise ValueError(
+            f'{name} gets no gradient; detach it, or multiply the losses of reduction="none" by it'
+        )
+    dtype = accumulation_dtype(like.dtype)
+    return weights.to(like.device, dtype, non_blocking=weights.is_cpu).expand(shape)

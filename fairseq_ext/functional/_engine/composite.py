@@ -55,6 +55,8 @@ def score_terms(
     if apart:
         scored = projection.views[: terms.scored_views]
         hard = score_log_probs(scored, positions.index, positions.targets)
+        if positions.weights is not None:
+            hard["loss"] = hard["loss"] * positions.weights
         if views == 1 and not teachers:
             return hard, positions
     supervised = target is not None and not apart

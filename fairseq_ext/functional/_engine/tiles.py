@@ -57,6 +57,7 @@ class Plan:
     tile_rows: int | None
     shard: VocabShard | None
     teachers: Sequence[Projection]
+    weights: Tensor | None
 
 
 class Tiles:
@@ -100,8 +101,8 @@ class Tiles:
     def differentiate(
         self, wanted: Sequence[bool], saved_stats: Stats | None, upstream: Tensor
     ) -> tuple[Stats, list[Tensor | None]]:
-        index, projection = self._plan.index, self._projection
-        upstream = upstream.expand(len(index))
+        index, weights, projection = self._plan.index, self._plan.weights, self._projection
+        upstream = upstream.expand(len(index)) if weights is None else upstream * weights
         gradients = Gradients(
             self._projector,
             wanted,
@@ -139,5 +140,6 @@ class Tiles:
         bound = plan.objective.gradient_bound(LogitBounds(projection, plan.index))
         if bound is None:
             return None
+        bound = bound if plan.weights is None else bound * plan.weights.abs().max()
         exponent = (plan.index.new_zeros((), dtype=wide) + bound).log2_().ceil_()
         return (_FP16_EXPONENT - exponent.clamp_(min=-_FP16_EXPONENT)).exp2_()

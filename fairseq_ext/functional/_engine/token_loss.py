@@ -11,7 +11,7 @@ from torch import Tensor
 from .._parallel import VocabShard, check_shards, local, shard_of
 from .autograd import tiled_loss
 from .backends import BACKENDS
-from .checks import check_choice, check_projection, check_range, check_target
+from .checks import check_choice, check_projection, check_range, check_target, checked_weights
 from .objective import Objective, Stats
 from .projection import Projection
 from .targets import Targets, find_positions
@@ -56,6 +56,7 @@ class Options:
     shard: VocabShard | None = None
     backend: str = "auto"
     tile_rows: int | None = None
+    position_weight: Tensor | None = None
 
     def __post_init__(self) -> None:
         check_range("label_smoothing", self.label_smoothing, 0, 1)
@@ -113,6 +114,7 @@ class Positions:
     count: int
     targets: Targets
     shard: VocabShard | None
+    weights: Tensor | None
 
 
 def locate(
@@ -149,7 +151,10 @@ def locate(
         sharded=shard is not None,
         some_ignored=count < len(index),
     )
-    return projection, Positions(shape, index, count, targets, shard)
+    given = local(options.position_weight)
+    weights = checked_weights("position_weight", given, shape, projection.views[0])
+    weights = None if weights is None else weights.flatten()[index]
+    return projection, Positions(shape, index, count, targets, shard, weights)
 
 
 def score(
@@ -171,6 +176,7 @@ def score(
         tile_rows=options.tile_rows,
         shard=positions.shard,
         teachers=teachers,
+        weights=positions.weights,
     )
     return {**report, "loss": loss}
 

@@ -1,0 +1,280 @@
+"""Connectionist temporal classification (Graves et al., 2006), with no frames × vocabulary matrix.
+
+Every alignment has one class per frame, so a frame's normaliser does not change which are likely.
+torch aligns each utterance on the logits of its own labels alone. With γ the share of the
+alignments that have a class at a frame, the gradient of the logits is then softmax - γ, which the
+tiles make as they would a cross-entropy's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ._engine import (
+    LOG_PROBS,
+    REDUCTIONS,
+    LogitBounds,
+    LogProbs,
+    Objective,
+    Projection,
+    Stats,
+    accumulation_dtype,
+    check_choice,
+    check_projection,
+    check_range,
+    checked_weights,
+    not_compiled,
+    projection_of,
+    row_maximum,
+    sum_exp_of,
+    tiled_loss,
+    without_autocast,
+)
+
+Lengths = Tensor | Sequence[int]
+
+
+@dataclass(frozen=True)
+class CtcOutput:
+    """A CTC loss, and what it was made of.
+
+    Attributes:
+        loss: differentiable and reduced as asked; fp32 for half-precision input.
+        nll: `[B]`, each utterance's loss in nats, detached and unweighted.
+        too_short: `[B]` on the CPU; which utterances have too few frames for their labels.
+    """
+
+    loss: Tensor
+    nll: Tensor
+    too_short: Tensor
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """On the host. `labels` is `[B, U]`, and has the blank past each utterance's end."""
+
+    labels: Tensor
+    frames: Tensor
+    sizes: Tensor
+    zero_infinity: bool
+
+    def repeats(self) -> Tensor:
+        """Which labels equal the one before, so that a blank must come between them."""
+        place = torch.arange(self.labels.shape[1], device="cpu")
+        same = self.labels == self.labels.roll(1, 1)
+        return same & (place > 0) & (place < self.sizes[:, None])
+
+    def nll(self, log_probs: Tensor, blank: int) -> Tensor:
+        # cuDNN's has rules of its own for lengths and blanks, which int64 labels keep it from.
+        return F.ctc_loss(
+            log_probs.transpose(0, 1),
+            self.labels.to(log_probs.device, non_blocking=True),
+            self.frames,
+            self.sizes,
+            blank,
+            reduction="none",
+            zero_infinity=self.zero_infinity,
+        )
+
+
+def _checked_lengths(name: str, lengths: Lengths, count: int, most: int) -> Tensor:
+    given = lengths.cpu() if isinstance(lengths, Tensor) else torch.tensor(lengths, device="cpu")
+    if given.shape != (count,) or (count and given.is_floating_point()):
+        raise ValueError(
+            f"{name} must hold {count} integers, one per utterance, got {given.dtype} of shape "
+            f"{tuple(given.shape)}"
+        )
+    for length in given[(given < 0) | (given > most)][:1]:
+        raise ValueError(f"{name} must be in [0, {most}], got {int(length)}")
+    return given.long()
+
+
+def _checked_batch(
+    projection: Projection, target: Tensor, frames: Lengths, sizes: Lengths, blank: int, zero: bool
+) -> _Batch:
+    check_projection(projection, ["hidden"])
+    hidden, classes = projection.views[0], projection.width
+    if hidden.dim() != 3 or target.dim() != 2 or len(target) != len(hidden):
+        raise ValueError(
+            "hidden must be [B, T, D] and target [B, U], both with the batch first, got "
+            f"{tuple(hidden.shape)} and {tuple(target.shape)}"
+        )
+    if target.is_floating_point():
+        raise ValueError(f"target must hold integer class indices, got {target.dtype}")
+    check_range("blank", blank, 0, classes - 1)
+    frames = _checked_lengths("input_lengths", frames, len(hidden), hidden.shape[1])
+    sizes = _checked_lengths("target_lengths", sizes, len(hidden), target.shape[1])
+    # One more column, since torch refuses a target that has none.
+    labels = F.pad(target.cpu().long(), (0, 1))
+    labels[torch.arange(labels.shape[1], device="cpu") >= sizes[:, None]] = blank
+    for stray in labels[(labels < 0) | (labels >= classes)][:1]:
+        raise ValueError(f"target {int(stray)} is out of range for a vocabulary of {classes}")
+    return _Batch(labels, frames, sizes, zero)
+
+
+def _align(
+    projection: Projection, batch: _Batch, classes: Tensor, occupancies: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Each utterance's loss if its best own class had probability 1 at every frame, and γ.
+
+    `classes` are the own ones, `[B, 1 + U]`: the blank, and then the labels.
+    """
+    assert projection.weight is not None
+    dtype, wide = projection.logit_dtype(), accumulation_dtype(projection.logit_dtype())
+    hidden, rows = projection.views[0].to(dtype), projection.weight[classes].to(dtype)
+    # Labels need one column only where they are neighbours.
+    places = torch.arange(1, classes.shape[1], device="cpu").expand_as(batch.labels)
+    columns = places.masked_fill(batch.repeats(), 0).cummax(1).values
+    with without_autocast(hidden.device):
+        if projection.bias is None:
+            logits = torch.bmm(hidden, rows.mT)
+        else:
+            logits = torch.baddbmm(projection.bias[classes].to(dtype)[:, None], hidden, rows.mT)
+        scores = logits.to(wide)
+        scores -= scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(wide).min)
+        with torch.set_grad_enabled(occupancies):
+            scores.requires_grad_(occupancies)
+            nll = replace(batch, labels=columns, zero_infinity=False).nll(scores, 0)
+            if not occupancies:
+                return nll, None
+            (gradient,) = torch.autograd.grad(nll, scores, torch.ones_like(nll))
+        # What torch returns is exp(scores) - γ, which is the gradient only behind a log-softmax.
+        shares = (scores.exp() - gradient).masked_fill_(scores == -torch.inf, 0)
+        return nll.detach(), shares.div_(shares.sum(-1, keepdim=True))
+
+
+class _Frames(Objective):
+    """Per frame, -log of the probability of its best own class, with CTC's gradient."""
+
+    def __init__(self, classes: Tensor, utterance: Tensor, shares: Tensor | None) -> None:
+        self._classes, self._utterance, self._shares = classes, utterance, shares
+
+    def process(
+        self, logits: Tensor, rows: slice, saved_stats: Stats | None, upstream: Tensor | None
+    ) -> Stats:
+        own, wide = self._classes[self._utterance[rows]], accumulation_dtype(logits.dtype)
+        probabilities, stats = logits[0].softmax(-1, dtype=wide), saved_stats
+        if stats is None:
+            highest, argmax = row_maximum(logits[0])
+            below = highest.to(wide) - logits[0].gather(1, own).amax(1)
+            stats = {"loss": below.add_(sum_exp_of(probabilities, argmax).log_())}
+        if upstream is not None:
+            assert self._shares is not None
+            # Before any rounding, since the two nearly cancel once the model has learned.
+            probabilities.scatter_add_(1, own, -self._shares[rows])
+            torch.mul(probabilities, upstream[:, None], out=logits[0])
+        return stats
+
+    def evaluate(self, stats: Stats) -> Stats:
+        return {"loss": stats["loss"].clone(), "per_frame": stats["loss"]}
+
+    def gradient_bound(self, logits: LogitBounds) -> float:
+        return 1
+
+
+def _tiled(
+    projection: Projection,
+    batch: _Batch,
+    blank: int,
+    weights: Tensor | None,
+    summed: bool,
+    tile_rows: int | None,
+) -> tuple[Tensor, Tensor]:
+    hidden = projection.views[0]
+    count, length, device = len(hidden), hidden.shape[1], hidden.device
+    classes = F.pad(batch.labels, (1, 0), value=blank).to(device, non_blocking=True)
+    live = torch.arange(length, device="cpu") < batch.frames[:, None]
+    index = live.flatten().nonzero().squeeze(1).to(device, non_blocking=True)
+    utterance = index // length
+    trained = any(x is not None and x.requires_grad for x in projection.tensors)
+    occupancies = trained and torch.is_grad_enabled()
+    # An enclosing checkpoint must not take the alignment's short-lived graph for part of its own.
+    with torch.no_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+        aligned, shares = _align(projection, batch, classes, occupancies)
+    zeroed = aligned.isinf() & batch.zero_infinity
+    aligned = aligned.masked_fill(zeroed, 0)
+    weights = (~zeroed).to(aligned.dtype) if weights is None else weights.masked_fill(zeroed, 0)
+    if shares is not None:
+        shares = shares.masked_fill_(zeroed[:, None, None], 0).flatten(0, 1)[index]
+    loss, report = tiled_loss(
+        _Frames(classes, utterance, shares),
+        projection,
+        index,
+        summed=summed,
+        tile_rows=tile_rows,
+        weights=weights[utterance],
+    )
+
+    def per_utterance(values: Tensor) -> Tensor:
+        return values.new_zeros(count * length).index_copy(0, index, values).view(count, -1).sum(1)
+
+    nll = aligned + per_utterance(report["per_frame"]).masked_fill_(zeroed, 0)
+    aligned = aligned * weights
+    return loss + aligned.sum() if summed else per_utterance(loss) + aligned, nll
+
+
+@not_compiled
+def linear_ctc_loss(
+    hidden: Tensor,
+    weight: Tensor | LogProbs | None,
+    target: Tensor,
+    input_lengths: Lengths,
+    target_lengths: Lengths,
+    *,
+    bias: Tensor | None = None,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+    utterance_weight: Tensor | None = None,
+    tile_rows: int | None = None,
+) -> CtcOutput:
+    """`F.ctc_loss` of the log-softmax of `F.linear(hidden, weight, bias)`, without those logits.
+
+    Args:
+        hidden: `[B, T, D]`. The batch comes first, unlike in `F.ctc_loss`.
+        weight: `[V, D]`. With None `hidden` holds logits, and with `LOG_PROBS` log-probabilities.
+        target: `[B, U]`. What follows an utterance's labels is never read.
+        input_lengths: each utterance's frames. Those past them cost nothing.
+        target_lengths: each utterance's labels.
+        reduction: `"mean"` over the utterances of the loss per label, as in torch; `"sum"` or
+            `"none"`.
+        zero_infinity: an utterance that cannot be aligned adds 0, and not inf.
+        utterance_weight: `[B]`, a factor of each utterance's loss. It gets no gradient.
+
+    Give `target` and the lengths on the CPU, and it does not wait for the device to read them.
+
+    >>> import torch
+    >>> hidden, weight, target = torch.ones(1, 2, 8), torch.zeros(2, 8), torch.tensor([[1]])
+    >>> linear_ctc_loss(hidden, weight, target, [2], [1]).loss.neg().exp()  # 3 of 4 paths
+    tensor(0.7500)
+    """
+    check_choice("reduction", reduction, REDUCTIONS)
+    if tile_rows is not None:
+        check_range("tile_rows", tile_rows, 1)
+    projection = projection_of([hidden], weight, bias)
+    batch = _checked_batch(projection, target, input_lengths, target_lengths, blank, zero_infinity)
+    too_short = batch.sizes + batch.repeats().sum(1) > batch.frames
+    wide, summed = accumulation_dtype(hidden.dtype), reduction != "none"
+    weights = checked_weights("utterance_weight", utterance_weight, hidden.shape[:1], hidden)
+    if reduction == "mean":
+        share = 1 / (batch.sizes.clamp(min=1).to(wide) * len(hidden))
+        share = share.to(hidden.device, non_blocking=True)
+        weights = share if weights is None else weights * share
+    if not hidden.shape[:2].numel():
+        # torch refuses these. An utterance with no frames can only be empty.
+        nll = torch.where(too_short & (not zero_infinity), torch.inf, 0).to(hidden.device, wide)
+        nothing = sum(x.flatten()[:0].sum() for x in projection.tensors if x is not None)
+        loss = nll + nothing
+    elif projection.weight is not None:
+        loss, nll = _tiled(projection, batch, blank, weights, summed, tile_rows)
+        return CtcOutput(loss, nll, too_short)
+    else:
+        log_probs = hidden.to(wide) if weight is LOG_PROBS else hidden.log_softmax(-1, dtype=wide)
+        loss = nll = batch.nll(log_probs, blank)
+    loss = loss if weights is None else loss * weights
+    return CtcOutput(loss.sum() if summed else loss, nll.detach(), too_short)
