@@ -147,10 +147,23 @@ def teacher(data, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def job(data, tables, teacher):
+def recogniser(data, tmp_path_factory):
+    """Gives the flags that fine-tune a tiny pre-trained encoder of a kind, with CTC."""
+    from tests.support.recognisers import fine_tuning, write_encoder
+
+    @cache
+    def encoder(kind):
+        with torch.random.fork_rng():
+            return write_encoder(data, kind, tmp_path_factory.mktemp("encoder") / "model.pt")
+
+    return lambda kind, labels="ltr": fine_tuning(kind, encoder(kind), labels)
+
+
+@pytest.fixture(scope="session")
+def job(data, tables, teacher, recogniser):
     from tests.support.catalogue import Jobs
 
-    return Jobs(data, tables, teacher)
+    return Jobs(data, tables, teacher, recogniser)
 
 
 @pytest.fixture(scope="session")
@@ -166,3 +179,14 @@ def pretrained(tmp_path_factory):
         return source, source / "imported"
 
     return folders
+
+
+@pytest.fixture(scope="session")
+def imported_ctc(tmp_path_factory):
+    """The folder of a tiny Hugging Face recogniser, and the checkpoint of its import."""
+    from fairseq_ext.conversion.import_hf import import_hf
+    from tests.support.hugging_face import save_tiny_speech
+
+    source = save_tiny_speech("wav2vec2", "ForCTC", tmp_path_factory.mktemp("hf"), normalize=True)
+    import_hf(str(source), source / "imported")
+    return source, source / "imported/model.pt"

@@ -86,20 +86,18 @@ def run_command(words, folder):
     assert_success(launch(run_program, words, folder, ranks=ranks, env=env))
 
 
-@pytest.mark.sampled(
-    "^(?!.*(examples/(contrastive|summarisation)|criterions/.*(_with_|rdrop|_r3f|wav2vec)))"
-)
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")])
 @pytest.mark.sampled(
     r"\[README|docs/|examples/(custom|classif)|criterions/(terms|fused_hubert|fused_distillation)"
 )
-def test_commands_run(page, data, tables, teacher, pretrained, tmp_path):
+def test_commands_run(page, data, tables, teacher, pretrained, tmp_path, request):
     for name in ("criterions", "examples"):
         (tmp_path / name).symlink_to(ROOT / name)
     folders = {
         "sentence_prediction": tables / "data",
         "masked": data / "lm",
-        "ctc": data / "speech",
+        "with_ctc": data / "speech",
+        "ctc": data / "audio",
         "hubert": data / "audio",
         "wav2vec": data / "audio",
     }
@@ -115,6 +113,11 @@ def test_commands_run(page, data, tables, teacher, pretrained, tmp_path):
         "OUT": tmp_path / "out",
         "UPDATES": 2,
     }
+    if "$ENCODER" in (ROOT / page).read_text():
+        variables["ENCODER"] = request.getfixturevalue("recogniser")("wav2vec").split()[-1]
+    if "$RECOGNISER" in (ROOT / page).read_text():
+        variables["RECOGNISER"] = request.getfixturevalue("imported_ctc")[0]
+        variables["AUDIO"] = write_sphinx_folder(data / "audio", tmp_path / "clips")
     script = (
         "".join(blocks(page, "sh"))
         .replace("\\\n", " ")
@@ -138,17 +141,29 @@ def test_commands_run(page, data, tables, teacher, pretrained, tmp_path):
 
 
 @pytest.mark.sampled(NO_CASE)
-def test_from_a_folder_of_audio_to_a_pretrained_model(data, tmp_path):
+def test_from_a_folder_of_audio_to_transcripts(data, tmp_path):
     (tmp_path / "criterions").symlink_to(ROOT / "criterions")
     (tmp_path / "steps.sh").write_text("".join(blocks("docs/speech.md", "bash")))
-    env = {"AUDIO": str(data / "audio"), "UPDATES": "2", "OUT": str(tmp_path / "out")}
+    audio = shutil.copytree(data / "audio", tmp_path / "audio")
+    for clip in audio.glob("*.wav"):
+        clip.with_suffix(".txt").write_text("A CAB\n")
+    env = {"AUDIO": str(audio), "UPDATES": "2", "OUT": str(tmp_path / "out")}
     execute(f"{shutil.which('bash')} -e steps.sh", env=env, cwd=tmp_path)
-    assert len(list(tmp_path.glob("out/*/checkpoint_last.pt"))) == 2
+    assert len(list(tmp_path.glob("out/*/checkpoint_last.pt"))) == 3
+    assert len((tmp_path / "valid-transcripts.tsv").read_text().splitlines()) > 1
     samples = [
         line.split()[1] for line in (tmp_path / "data/train.tsv").read_text().splitlines()[1:]
     ]
     labels = [len(line.split()) for line in (tmp_path / "data/train.km").read_text().splitlines()]
     assert labels == [int(count) // 160 - 2 for count in samples]
+
+
+def write_sphinx_folder(audio, folder):
+    folder.mkdir()
+    for number in range(4):
+        shutil.copy(audio / f"{number}train.wav", folder / f"{number}.wav")
+    (folder / "transcription").write_text("".join(f"<s> ab c </s> ({n})\n" for n in range(4)))
+    return folder
 
 
 def run_snippets(page, folder):

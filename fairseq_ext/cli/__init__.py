@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..files import InputError
-from . import classification, conversion, doctor, scripts
+from . import classification, conversion, doctor, scripts, transcription
 
 
 def _print_user_dir(_: argparse.Namespace) -> None:
@@ -27,6 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     user_dir.set_defaults(run=_print_user_dir)
     commands.add_parser("doctor", help="check the installation").set_defaults(run=doctor.run)
     classification.add_commands(commands)
+    transcription.add_commands(commands)
     conversion.add_commands(commands)
     scripts.add_commands(commands)
     args = parser.parse_args(argv)

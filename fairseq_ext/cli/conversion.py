@@ -10,10 +10,16 @@ from ..files import InputError
 
 
 def _import_hf(args: argparse.Namespace) -> None:
+    from ..conversion.families import SPEECH
     from ..conversion.import_hf import import_hf
 
-    import_hf(args.model, args.output)
-    print(f"Wrote {args.output}. Give it to `fairseq-ext prepare` as --pretrained.")
+    if import_hf(args.model, args.output) is not SPEECH:
+        use = "it to `fairseq-ext prepare` as --pretrained"
+    elif (args.output / "dict.ltr.txt").exists():
+        use = "its model.pt to `fairseq-ext transcribe`, or as w2v_path or --teacher-path"
+    else:
+        use = "its model.pt as w2v_path"
+    print(f"Wrote {args.output}. Give {use}.")
 
 
 def _export_hf(args: argparse.Namespace) -> None:
@@ -36,7 +42,9 @@ def _average(args: argparse.Namespace) -> None:
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("import-hf", help="convert a Hugging Face RoBERTa, XLM-R or BART")
+    parser = commands.add_parser(
+        "import-hf", help="convert a Hugging Face RoBERTa, XLM-R, BART, wav2vec 2.0 or HuBERT"
+    )
     parser.add_argument(
         "model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder"
     )

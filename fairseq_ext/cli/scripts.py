@@ -6,18 +6,11 @@ import argparse
 import importlib
 import runpy
 import sys
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
+from ..compat.python_versions import hashable_dataclasses
+from ..compat.speech import examples_folder, offer_examples
 from ..files import InputError
-
-
-def _examples() -> Path:
-    package = Path(str(getattr(find_spec("fairseq"), "origin", ""))).parent
-    # In a git checkout they are beside the package.
-    own = package / "examples"
-    return own if own.is_dir() else package.with_name("examples")
 
 
 def _load_torchaudio() -> None:
@@ -30,7 +23,7 @@ def _load_torchaudio() -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    examples = _examples()
+    examples = examples_folder()
     script = examples / args.script
     if not script.is_file():
         raise InputError(
@@ -41,7 +34,9 @@ def _run(args: argparse.Namespace) -> None:
     try:
         if b"torchaudio" in script.read_bytes():
             _load_torchaudio()
-        runpy.run_path(str(script), run_name="__main__")
+        offer_examples()
+        with hashable_dataclasses():
+            runpy.run_path(str(script), run_name="__main__")
     except ModuleNotFoundError as error:
         raise InputError(
             f"{args.script} needs {error.name}; install it, or for speech the extra `speech`"

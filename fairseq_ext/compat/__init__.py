@@ -25,6 +25,8 @@ from . import (
     presets,
     python_versions,
     saving,
+    speech,
+    stored_configs,
     tasks,
 )
 from .imports import watcher
@@ -47,6 +49,7 @@ REPAIRS = (
         ("fairseq.dataclass.initialize",),
         saving.write_in_step,
     ),
+    Repair("older-tasks", ("fairseq.checkpoint_utils",), stored_configs.tolerate_lost_keys),
     Repair("better-transformer", ("fairseq.modules.transformer_layer",), models.disable_fast_path),
     Repair("numpy-aliases", numpy_2.RENAMED_IN, numpy_2.restore_names),
     Repair("numpy-offsets", ("fairseq.data.indexed_dataset",), numpy_2.widen_offsets),
@@ -57,6 +60,8 @@ REPAIRS = (
     Repair("torch-version", models.ENCODER_MODULES, models.simplify_torch_version),
     Repair("spectral-heads", models.CLASSIFIER_MODULES, models.reload_spectral_heads),
     Repair("wav2vec-seq2seq", ("fairseq.models.wav2vec.wav2vec2_asr",), models.pad_decoder_inputs),
+    Repair("fine-tuned-w2v-path", speech.W2V_MODULES, speech.take_encoder_of_fine_tuned),
+    Repair("kenlm-decoder", ("fairseq.criterions.ctc",), speech.start_kenlm_decoder),
     Repair("data2vec-text", ("fairseq.models.fairseq_model",), models.reload_data2vec_text),
     Repair("nan-detector", ("fairseq.nan_detector",), models.detect_nan_by_tensor_hooks),
     Repair(
@@ -76,6 +81,7 @@ REPAIRS = (
         "legacy-ddp-recovery", (distributed.LEGACY_DDP_MODULE,), distributed.end_no_sync_on_error
     ),
     Repair("gather-on-cpu", ("fairseq.distributed.utils",), distributed.allow_gather_on_cpu),
+    Repair("empty-validation", ("fairseq.tasks.fairseq_task",), distributed.skip_empty_batches),
     Repair("fp16-on-cpu", ("fairseq.optim.fp16_optimizer",), half_precision.flatten_on_cpu),
     Repair("overflow-on-cpu", ("fairseq.trainer",), half_precision.skip_overflow_on_cpu),
     Repair("hydra-plugins", ("hydra.core.plugins",), hydra.load_plugins_by_import),

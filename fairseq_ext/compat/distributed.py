@@ -104,3 +104,18 @@ def accept_local_rank(module: ModuleType) -> bool:
 
     vars(module)["add_distributed_training_args"] = add_args_with_alias
     return True
+
+
+def skip_empty_batches(module: ModuleType) -> bool:
+    """fairseq-validate hands one to a rank that has run out, and no stock criterion takes it."""
+    valid_step = module.FairseqTask.valid_step
+
+    @wraps(valid_step)
+    def step_unless_empty(self: Any, sample: Any, model: Any, criterion: Any) -> Any:
+        empty = isinstance(sample, dict) and not sample
+        if empty and type(criterion).__module__.startswith("fairseq."):
+            return 0, 0, {}
+        return valid_step(self, sample, model, criterion)
+
+    module.FairseqTask.valid_step = step_unless_empty
+    return True

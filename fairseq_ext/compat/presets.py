@@ -12,6 +12,7 @@ from typing import Any
 CRITERIONS = (
     "contrastive",
     "fused_cross_entropy",
+    "fused_ctc",
     "fused_distillation",
     "fused_hubert",
     "fused_label_smoothed_cross_entropy",

@@ -12,7 +12,7 @@ from .imports import is_watched
 
 @contextmanager
 def hashable_dataclasses() -> Iterator[None]:
-    """Give `__hash__` to the dataclasses that fairseq and hydra define inside this block.
+    """Give `__hash__` to the dataclasses of fairseq and hydra, and their subclasses, in this block.
 
     Both use dataclass instances as defaults, which Python 3.11 accepts only if they are hashable.
     The function is private, but a module imported meanwhile would keep a replaced `dataclass`.
@@ -26,7 +26,7 @@ def hashable_dataclasses() -> Iterator[None]:
 
     def process_class(*args: Any, **kwargs: Any) -> type:
         cls = original(*args, **kwargs)
-        if cls.__hash__ is None and is_watched(cls.__module__):
+        if cls.__hash__ is None and any(is_watched(base.__module__) for base in cls.__mro__):
             cls.__hash__ = object.__hash__
         return cls
 

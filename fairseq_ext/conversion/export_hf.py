@@ -1,4 +1,4 @@
-"""A fairseq RoBERTa, XLM-R or BART as a Hugging Face folder: safetensors, config and tokeniser."""
+"""A fairseq checkpoint as a Hugging Face folder: safetensors, config and tokeniser."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from ..files.atomic import atomic_folder
 from ..files.manifest import read_manifest
 from .export_tokeniser import build_tokeniser, find_backend, save_tokeniser
 from .families import ACTIVATIONS, BART, ROBERTA, Family
+from .speech_export import export_speech, is_speech
 from .transfer import check_agreement, copy_weights, fairseq_logits, import_transformers
 
 logger = logging.getLogger(__name__)
@@ -94,11 +95,14 @@ def export_hf(
     transformers = import_transformers()
     with atomic_folder(output) as folder:
         trained = Trained(checkpoint, data)
+        if is_speech(trained.model):
+            export_speech(trained, folder)
+            return
         ours, task, head = trained.model, trained.task, trained.classification_head
         if not isinstance(ours, RobertaModel | BARTModel):
             raise InputError(
-                f"{checkpoint} is a {type(ours).__name__}; only RoBERTa, XLM-R and BART can be "
-                "exported"
+                f"{checkpoint} is a {type(ours).__name__}; only RoBERTa, XLM-R, BART, wav2vec "
+                "2.0 and HuBERT can be exported"
             )
         family = BART if isinstance(ours, BARTModel) else ROBERTA
         settings = {**_settings(trained, family, head), **(_labels(task) if head else {})}

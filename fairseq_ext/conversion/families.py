@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_accurate", "relu": "relu"}
@@ -19,8 +19,8 @@ class Family:
     modules: Mapping[str, str]
     stacks: Mapping[tuple[str, str], Mapping[str, str]]
     """The parts of a layer, by the names of the list of layers."""
-    language_head: Mapping[str, str]
-    classifier: str
+    language_head: Mapping[str, str] = field(default_factory=dict)
+    classifier: str = ""
 
     def pairs(self, ours: Any, head: str | None = None) -> Iterator[tuple[str, str]]:
         """The modules of `ours`, a fairseq model, with its classification `head` or LM head."""
@@ -111,5 +111,67 @@ BART = Family(
     classifier="classification_head",
 )
 
+# The encoder alone, under any head. HuBERT's is the same.
+SPEECH = Family(
+    sizes={
+        **ROBERTA.sizes,
+        "conv_bias": "conv_bias",
+        "num_conv_pos_embeddings": "conv_pos",
+        "num_conv_pos_embedding_groups": "conv_pos_groups",
+        "do_stable_layer_norm": "layer_norm_first",
+    },
+    dropouts={
+        "hidden_dropout": "dropout",
+        "attention_dropout": "attention_dropout",
+        "activation_dropout": "activation_dropout",
+        "feat_proj_dropout": "dropout_input",
+        "layerdrop": "encoder_layerdrop",
+        "mask_time_prob": "mask_prob",
+        "mask_time_length": "mask_length",
+        "mask_feature_prob": "mask_channel_prob",
+        "mask_feature_length": "mask_channel_length",
+    },
+    activation="hidden_act",
+    modules={
+        "feature_projection.layer_norm": "layer_norm",
+        "feature_projection.projection": "post_extract_proj",
+        # Its bias, and then the weight norm's magnitude and direction.
+        "encoder.pos_conv_embed.conv": "encoder.pos_conv.0",
+        "encoder.layer_norm": "encoder.layer_norm",
+    },
+    stacks={
+        ("feature_extractor.conv_layers", "feature_extractor.conv_layers"): {"conv": "0"},
+        ("encoder.layers", "encoder.layers"): {
+            **{f"attention.{x}_proj": f"self_attn.{x}_proj" for x in ("q", "k", "v", "out")},
+            "layer_norm": "self_attn_layer_norm",
+            "feed_forward.intermediate_dense": "fc1",
+            "feed_forward.output_dense": "fc2",
+            "final_layer_norm": "final_layer_norm",
+        },
+    },
+)
+EXTRACTORS = {"group": "default", "layer": "layer_norm"}
+# wav2vec 2.0's pre-training head.
+PRETRAINING_HEAD = {
+    "quantizer.weight_proj": "quantizer.weight_proj",
+    "project_q": "project_q",
+    "project_hid": "final_proj",
+}
+QUANTISER = {
+    "num_codevectors_per_group": "latent_vars",
+    "num_codevector_groups": "latent_groups",
+    "codevector_dim": "latent_dim",
+    "proj_codevector_dim": "final_dim",
+    "num_negatives": "num_negatives",
+    "contrastive_logits_temperature": "logit_temp",
+    "feat_quantizer_dropout": "dropout_features",
+}
+
 # By Hugging Face's `model_type`. XLM-R is RoBERTa with another tokeniser.
-FAMILIES = {"roberta": ROBERTA, "xlm-roberta": ROBERTA, "bart": BART}
+FAMILIES = {
+    "roberta": ROBERTA,
+    "xlm-roberta": ROBERTA,
+    "bart": BART,
+    "wav2vec2": SPEECH,
+    "hubert": SPEECH,
+}

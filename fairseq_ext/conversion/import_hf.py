@@ -1,4 +1,4 @@
-"""A Hugging Face RoBERTa, XLM-R or BART as a fairseq checkpoint, with dictionary and tokeniser."""
+"""A Hugging Face model as a fairseq checkpoint; a text model with dictionary and tokeniser."""
 
 from __future__ import annotations
 
@@ -6,16 +6,15 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import torch
 from fairseq import options, tasks
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
-from omegaconf import OmegaConf
 
-from ..compat.models import FAST_PATH_COPIES
 from ..files import InputError
 from ..files.atomic import atomic_folder
 from ..files.manifest import write_manifest
-from .families import ACTIVATIONS, BART, FAMILIES, Family
+from .families import ACTIVATIONS, BART, FAMILIES, SPEECH, Family
+from .importing import load_weights, loading, save_checkpoint
+from .speech_import import import_speech
 from .transfer import check_agreement, copy_weights, fairseq_logits, import_transformers
 from .vocabulary import write_vocabulary
 
@@ -34,30 +33,14 @@ _FIXED_IN_BART = {"tie_word_embeddings": True, "decoder_start_token_id": 2}
 
 def _load(name: str) -> tuple[Any, Any]:
     transformers = import_transformers()
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if config.model_type not in FAMILIES:
-            raise InputError(
-                f"{name} is a {config.model_type} model; only {', '.join(FAMILIES)} can be imported"
-            )
+    with loading(name):
         tokeniser = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        model, report = transformers.AutoModelForMaskedLM.from_pretrained(
-            name, output_loading_info=True, trust_remote_code=False
-        )
-    except InputError:
-        raise
-    except Exception as error:  # each of its file formats raises its own kind
-        reason = str(error).partition("\n")[0]
-        raise InputError(
-            f"cannot load {name} ({reason}); give a model's name on the Hugging Face Hub, or a "
-            "folder with its config, weights and tokeniser"
-        ) from None
-    missing = sorted(report["missing_keys"])
+        model, missing = load_weights(transformers.AutoModelForMaskedLM, name)
     if body := [key for key in missing if key.startswith(f"{model.base_model_prefix}.")]:
         raise InputError(f"{name} lacks {len(body)} of the model's weights, such as {body[0]}")
     if any(key.startswith("lm_head.") for key in missing):
         logger.warning(f"{name} has no language-model head, so the imported one is untrained")
-    return model.float(), tokeniser
+    return model, tokeniser
 
 
 def _check_tokeniser(name: str, tokeniser: Any, embeddings: int) -> None:
@@ -120,57 +103,49 @@ def _architecture(config: Any, family: Family, positions: int) -> list[str]:
     return flags
 
 
-def _checkpoint(cfg: Any, model: Any) -> dict[str, Any]:
-    history = {
-        "criterion_name": "MaskedLmLoss",
-        "optimizer_name": "FairseqAdam",
-        "lr_scheduler_state": {"best": None},
-        "num_updates": 0,
-    }
-    weights = model.state_dict()
-    settings = OmegaConf.to_container(cfg, resolve=True, enum_to_str=True)
-    if isinstance(settings["task"], dict):
-        # On fairseq's main branch, `from_pretrained` would turn this name into a whole config.
-        settings["task"].pop("bpe", None)
-    return {
-        "args": None,
-        "cfg": settings,
-        "model": {k: v for k, v in weights.items() if not k.endswith(FAST_PATH_COPIES)},
-        "optimizer_history": [history],
-        "extra_state": {"train_iterator": {"epoch": 1, "iterations_in_epoch": 0}},
-    }
+def _import_text(name: str, folder: Path, output: Path) -> None:
+    theirs, tokeniser = _load(name)
+    config, family = theirs.config, FAMILIES[theirs.config.model_type]
+    _check_tokeniser(name, tokeniser, config.vocab_size)
+    _check_settings(name, theirs, family)
+    # RoBERTa's count includes the two rows that fairseq keeps for padding.
+    positions = config.max_position_embeddings - 2 * (family is not BART)
+    architecture = _architecture(config, family, positions)
+    task = ["denoising"] if family is BART else ["masked_lm", "--criterion", "masked_lm"]
+    flags = [str(folder), "--task", *task, "--tokens-per-sample", str(positions), *architecture]
+    flags += write_vocabulary(tokeniser, config.vocab_size, folder, output)
+    args = options.parse_args_and_arch(options.get_training_parser(), flags)
+    cfg = convert_namespace_to_omegaconf(args)
+    ours = tasks.setup_task(cfg.task).build_model(cfg.model)
+    copy_weights(theirs, ours, family.pairs(ours))
+    if family is not BART:
+        # fairseq has no token types. RoBERTa only uses the first, which is a constant offset.
+        offset = theirs.roberta.embeddings.token_type_embeddings.weight.data[0]
+        ours.encoder.sentence_encoder.embed_positions.weight.data += offset
+    check_agreement(fairseq_logits(ours, config.vocab_size), theirs, name)
+    cfg.task.data = cfg.model.data = str(output)
+    save_checkpoint(folder, cfg, ours, "MaskedLmLoss")
+    write_manifest(
+        folder,
+        "pretrained",
+        source=name,
+        family=config.model_type,
+        architecture=architecture,
+        max_positions=positions,
+    )
 
 
-def import_hf(name: str, output: Path) -> None:
-    output = output.resolve()
+def import_hf(name: str, output: Path) -> Family:
+    output, transformers = output.resolve(), import_transformers()
     with atomic_folder(output) as folder:
-        theirs, tokeniser = _load(name)
-        config, family = theirs.config, FAMILIES[theirs.config.model_type]
-        _check_tokeniser(name, tokeniser, config.vocab_size)
-        _check_settings(name, theirs, family)
-        # RoBERTa's count includes the two rows that fairseq keeps for padding.
-        positions = config.max_position_embeddings - 2 * (family is not BART)
-        architecture = _architecture(config, family, positions)
-        task = ["denoising"] if family is BART else ["masked_lm", "--criterion", "masked_lm"]
-        flags = [str(folder), "--task", *task, "--tokens-per-sample", str(positions), *architecture]
-        flags += write_vocabulary(tokeniser, config.vocab_size, folder, output)
-        args = options.parse_args_and_arch(options.get_training_parser(), flags)
-        cfg = convert_namespace_to_omegaconf(args)
-        ours = tasks.setup_task(cfg.task).build_model(cfg.model)
-        copy_weights(theirs, ours, family.pairs(ours))
-        if family is not BART:
-            # fairseq has no token types. RoBERTa only uses the first, which is a constant offset.
-            offset = theirs.roberta.embeddings.token_type_embeddings.weight.data[0]
-            ours.encoder.sentence_encoder.embed_positions.weight.data += offset
-        check_agreement(fairseq_logits(ours, config.vocab_size), theirs, name)
-        cfg.task.data = cfg.model.data = str(output)
-        with (folder / "model.pt").open("wb") as file:
-            torch.save(_checkpoint(cfg, ours), file)
-        write_manifest(
-            folder,
-            "pretrained",
-            source=name,
-            family=config.model_type,
-            architecture=architecture,
-            max_positions=positions,
-        )
+        with loading(name):
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if (family := FAMILIES.get(config.model_type)) is None:
+            raise InputError(
+                f"{name} is a {config.model_type} model; only {', '.join(FAMILIES)} can be imported"
+            )
+        if family is SPEECH:
+            import_speech(name, config, folder, output)
+        else:
+            _import_text(name, folder, output)
+    return family

@@ -57,10 +57,14 @@ def check_agreement(expected: Tensor, model: Any, name: object) -> None:
         if isinstance(module, torch.nn.LayerNorm):
             module.eps = 1e-5  # as in fairseq; `import-hf` has warned of another
     logits = model.eval()(input_ids=_probe(model.config.vocab_size)).logits
-    gap = float((logits - expected).abs().max() / expected.abs().max().clamp(min=1e-3))
+    check_close(expected, logits, name, "a trial text")
+
+
+def check_close(expected: Tensor, found: Tensor, name: object, trial: str) -> None:
+    gap = float((found - expected).abs().max() / expected.abs().max().clamp(min=1e-3))
     if not gap < _TOLERANCE:
         raise InputError(
-            f"{name} cannot be converted: on a trial text, fairseq's logits and Hugging Face's "
+            f"{name} cannot be converted: on {trial}, fairseq's logits and Hugging Face's "
             f"differ by {gap:.2g} of the largest. It has weights that are not finite, or a setting "
             "that only one of them supports"
         )

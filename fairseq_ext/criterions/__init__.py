@@ -1,6 +1,6 @@
 """The registered criterions, and the base on which to write more."""
 
-from ..adapters.heads import Head
+from ..adapters.heads import CtcHead, Head
 from ..adapters.model import Teacher, check_vocabulary, class_names
 from ..adapters.protocols import Model, Sample, Task
 from ..adapters.trainer import Noise, Step, apply_patches
@@ -13,6 +13,7 @@ from . import _contrastive, _pretraining, _registered, _weighted_model_loss  # n
 __all__ = [
     "Criterion",
     "CriterionConfig",
+    "CtcHead",
     "Head",
     "Model",
     "Noise",

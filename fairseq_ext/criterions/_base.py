@@ -14,11 +14,12 @@ from torch import Tensor
 
 from .. import metrics
 from ..adapters.batches import BatchLayout, NoiseFunction, encode_in_chunks, split_views, two_views
-from ..adapters.heads import Head, HeadOptions, HeadReader
+from ..adapters.heads import CtcHead, CtcReader, Head, HeadOptions, HeadReader, encoder_ctc_head
 from ..adapters.model import inside_forward, unwrap, weights
 from ..adapters.protocols import Model, Sample, Task
 from ..adapters.speech import SpeechReader
 from ..adapters.trainer import Step, TrainerHooks, num_updates
+from ..functional import check_choice
 from ..metrics import Mean, Statistic
 from ._flags import check_flags, flag, within
 from ._monitor import Monitor
@@ -66,11 +67,14 @@ class Criterion(OverridableNames, FairseqCriterion):
     def __init__(self, cfg: CriterionConfig, task: Task) -> None:
         super().__init__(task)
         check_flags(_config_class(type(self)), cfg)
+        for statistic in self.statistics:
+            statistic._check_usable()
         self.cfg: Any = cfg
         self._reporter = metrics.Reporter(partial(getattr, self, "statistics"))
         self._hooks = hooks = TrainerHooks(self._reporter)
         self._layout = BatchLayout()
         self._heads = HeadReader(task, self._layout)
+        self._ctc = CtcReader(task, self._layout)
         self._speech = SpeechReader()
         if cfg.running_statistics:
             hooks.monitor = Monitor(cfg.running_keys, cfg.running_window, hooks).run
@@ -141,6 +145,43 @@ class Criterion(OverridableNames, FairseqCriterion):
             model, sample, options, self._hooks.on_host, views=2, noise=noise, separate=separate
         )
         return first, second
+
+    @overridable_method
+    def ctc_heads(
+        self,
+        model: Model,
+        sample: Sample,
+        *,
+        views: int = 1,
+        noise: NoiseFunction | None = None,
+        mask_factor: float = 1.0,
+        layers: Sequence[int] = (),
+        read: Callable[[Any], Any] | None = None,
+    ) -> list[CtcHead]:
+        """Run a CTC model on the batch, for a head per view. They differ by dropout and masks.
+
+        Args:
+            views: 1 or 2.
+            noise: is added to the second view's audio.
+            mask_factor: multiplies the model's `mask_prob`.
+            layers: those whose outputs are wanted too, counted from 1.
+            read: as for `head`.
+        """
+        check_choice("views", str(views), ("1", "2"))
+        return self._ctc(
+            model,
+            sample,
+            views=views,
+            noise=noise,
+            mask_factor=mask_factor,
+            layers=layers,
+            read=read,
+        )
+
+    @overridable_method
+    def encoder_ctc_head(self, model: Model, output: Any, sample: Sample) -> CtcHead:
+        """What `model.get_ctc_output` scores, from the `output` of an encoder-decoder."""
+        return encoder_ctc_head(model, output, sample)
 
     def twin_outputs(
         self,

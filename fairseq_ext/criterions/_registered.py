@@ -42,6 +42,11 @@ class MaskedLmLoss(likelihoods.MaskedLm):
     pass
 
 
+@register_criterion("fused_ctc", dataclass=likelihoods.CtcConfig)
+class CtcCriterion(likelihoods.Ctc):
+    pass
+
+
 @dataclass
 class R3FPreset(SmoothedConfig):
     loss_terms: Any = loss_terms("r3f")

@@ -7,6 +7,9 @@ from ._classification import confusion_counts as confusion_counts
 from ._correlation import Correlation, RankCorrelation
 from ._correlation import moments as moments
 from ._correlation import pearson as pearson
+from ._error_rate import ErrorRate
+from ._error_rate import edit_counts as edit_counts
+from ._error_rate import require_editdistance as require_editdistance
 from ._model_values import ModelValues
 from ._reducer import log as log
 from ._reporter import Reporter as Reporter
@@ -19,6 +22,7 @@ __all__ = [
     "Average",
     "ConfusionMatrix",
     "Correlation",
+    "ErrorRate",
     "Maximum",
     "Mean",
     "ModelValues",

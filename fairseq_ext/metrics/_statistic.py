@@ -47,6 +47,9 @@ class Statistic(ABC):
         """The entry whose absence from all batches deserves a warning."""
         return None
 
+    def _check_usable(self) -> None:  # noqa: B027
+        """Raise at the start of a run, and not at its first validation."""
+
     @abstractmethod
     def log(self, totals: Totals) -> None:
         """Record the totals of one update or validation step in fairseq's meters."""

@@ -149,7 +149,17 @@ RECIPES = {
         user_dir=EXAMPLES / "data2vec",
     ),
     "wav2vec 2.0 with CTC": Recipe(
-        "audio", "ctc", FINE_TUNING, FINE_TUNED, config="wav2vec/config/finetuning/base_10m"
+        "audio", "fused_ctc", FINE_TUNING, FINE_TUNED, config="wav2vec/config/finetuning/base_10m"
+    ),
+    "HuBERT with CTC": Recipe(
+        "audio",
+        "fused_ctc",
+        {
+            **with_model(FINE_TUNING, w2v_path="{hubert}"),
+            "task": {"label_dir": "{audio}", "pad_audio": True},
+        },
+        "--task hubert_pretraining --labels '[\"ltr\"]' --fine-tuning --single-target --pad-audio",
+        config="hubert/config/finetune/base_10h",
     ),
     "wav2vec 2.0 with a decoder": Recipe(
         "audio",

@@ -41,7 +41,7 @@ ON_THE_CPU = {
 
 
 @pytest.fixture(scope="session")
-def places(data, tables, tmp_path_factory):
+def places(data, tables, recogniser, tmp_path_factory):
     folder = tmp_path_factory.mktemp("recipes")
     places = {
         "pairs": data,
@@ -52,6 +52,7 @@ def places(data, tables, tmp_path_factory):
         "audio": data / "audio",
         "languages": corpora.write_languages(data / "lm", folder / "languages"),
         "wav2vec": folder / "checkpoint_last.pt",
+        "hubert": recogniser("hubert").split()[-1],
     }
     fit(RECIPES["wav2vec 2.0"], places, folder, 1)
     return places

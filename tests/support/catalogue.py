@@ -11,6 +11,7 @@ STEADY = "--data-buffer-size 0"
 JOBS = {
     "contrastive": ("--arch dual_encoder --embed-dim 8 --dropout 0", "--contrastive-loss siglip"),
     "fused_cross_entropy": (TRANSFORMER, ""),
+    "fused_ctc": (f"{{recogniser}} {STEADY}", ""),
     "fused_distillation": (TRANSFORMER, "--teacher-path {teacher}"),
     "fused_hubert": (f"{HUBERT} {STEADY}", "--loss-weights [10]"),
     "fused_label_smoothed_cross_entropy": (TRANSFORMER, "--drop-worst-ratio 0.3"),
@@ -34,11 +35,14 @@ _USER_DIRS = {"contrastive": ROOT / "examples/contrastive", "weighted_model_loss
 
 
 class Jobs:
-    def __init__(self, data, tables, teacher):
+    def __init__(self, data, tables, teacher, recogniser):
         self._data, self._tables, self._teacher = data, tables, teacher
+        self._recogniser = recogniser
 
     def __call__(self, criterion, folder, flags, own_flags=True, **how):
         model, own = JOBS[criterion]
+        if criterion == "fused_ctc":
+            model = model.format(recogniser=self._recogniser("wav2vec", "big"))
         own = own.format(teacher=self._teacher) * own_flags
         data = self._tables / "data" if CLASSIFIER in model else folder_for(self._data, model)
         flags = f"--criterion {criterion} {own} --lr 0.005 {flags}"

@@ -1,5 +1,7 @@
 """Tiny random Hugging Face models, with real tokenisers."""
 
+import json
+
 import torch
 import transformers
 from tokenizers import ByteLevelBPETokenizer
@@ -49,4 +51,37 @@ def save_tiny(kind, folder, bias=0, **settings):
         model.final_logits_bias.fill_(bias)
     model.save_pretrained(folder)
     tokeniser.save_pretrained(folder)
+    return folder
+
+
+LETTERS = ["<pad>", "<s>", "</s>", "<unk>", "|", "A", "B", "C"]
+
+
+def save_tiny_speech(
+    kind, head, folder, tokens=LETTERS, normalize=False, blank="<pad>", **settings
+):
+    """`head` is ForCTC, ForPreTraining or empty."""
+    folder.mkdir(exist_ok=True)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"conv_dim": (8,) * 4, "conv_kernel": (10, 4, 4, 4), "conv_stride": (5, 4, 4, 4)}
+    sizes |= {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
+    sizes |= {"intermediate_size": 32, "vocab_size": len(tokens), "codevector_dim": 6}
+    sizes |= {"num_codevectors_per_group": 5, "proj_codevector_dim": 4, "num_negatives": 3}
+    config = transformers.AutoConfig.for_model(kind, mask_time_length=2, **sizes | settings)
+    model = getattr(transformers, f"AutoModel{head}").from_config(config)
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.4)
+    if head == "ForCTC":
+        (folder / "vocab.json").write_text(json.dumps({x: row for row, x in enumerate(tokens)}))
+        how = {"pad_token": blank, "unk_token": "<unk>" if "<unk>" in tokens else "[UNK]"}
+        transformers.Wav2Vec2CTCTokenizer(folder / "vocab.json", **how).save_pretrained(folder)
+        # Like a trained model it writes no special token, and several words.
+        unused = [row for row, x in enumerate(tokens) if len(x) > 1 and x != blank]
+        model.lm_head.bias.data[unused] = -30
+        with torch.no_grad():
+            logits = model.eval()(torch.rand(1, 8000) - 0.5).logits[0]
+        model.lm_head.bias.data -= logits.mean(0).index_fill(0, torch.tensor(unused), 0)
+    model.save_pretrained(folder)
+    transformers.Wav2Vec2FeatureExtractor(do_normalize=normalize).save_pretrained(folder)
     return folder

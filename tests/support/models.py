@@ -62,10 +62,14 @@ class Setup(NamedTuple):
     sample: dict
 
 
+def is_audio(flags):
+    return "_pretraining" in flags or "audio_finetuning" in flags
+
+
 def folder_for(data, flags):
     if "language_modeling" in flags or "--task masked_lm" in flags:
         return data / "lm"
-    if "_pretraining" in flags:
+    if is_audio(flags):
         return data / "audio"
     if "--lang-pairs" in flags:
         return data / "multi"
@@ -73,7 +77,7 @@ def folder_for(data, flags):
 
 
 @cache
-def _parsed(data, flags):
+def parsed(data, flags):
     words = shlex.split(f"{folder_for(data, flags)} --user-dir {USER_DIR} {flags}")
     import fairseq_ext  # noqa: F401  (the parser lists the criterions that exist when it is made)
 
@@ -82,9 +86,9 @@ def _parsed(data, flags):
 
 def build(data, flags, sentences=5):
     # fairseq builds from a namespace too, and Hydra would take a second to convert it.
-    args = copy.deepcopy(_parsed(data, flags))
+    args = copy.deepcopy(parsed(data, flags))
     parts = (args,) * 3
-    if "_pretraining" in flags:  # these need the real thing
+    if is_audio(flags):  # these need the real thing
         cfg = convert_namespace_to_omegaconf(args)
         parts = cfg.task, cfg.model, cfg.criterion
     task = tasks.setup_task(parts[0])

@@ -24,7 +24,8 @@ _FACTORIES = ("arange", "empty", "full", "linspace", "ones", "rand", "randint", 
 _NEED_VALUES = ("_local_scalar_dense", "nonzero", "bincount", "masked_select", "equal", "_unique2")
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 # These take their lengths from the host.
-_MAY_MIX = ("_ctc_loss", "_ctc_loss_backward", "_pack_padded_sequence")
+_CTC = ("_ctc_loss", "_ctc_loss_backward")
+_MAY_MIX = (*_CTC, "_pack_padded_sequence")
 
 
 def place(tensor):
@@ -72,7 +73,7 @@ class _Devices(TorchDispatchMode):
                 raise RuntimeError(f"{func} was given tensors on both cuda and cpu")
             masks = indexing and any(x is not None and x.dtype == torch.bool for x in args[1])
             sized_by_values = name == "repeat_interleave" and "output_size" not in (kwargs or {})
-            if on_host or masks or sized_by_values or name in _NEED_VALUES:
+            if on_host or masks or sized_by_values or name in (*_NEED_VALUES, *_CTC):
                 _wait()
         result = func(*args, **(kwargs or {}))
         if name == "_pack_padded_sequence":

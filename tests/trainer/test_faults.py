@@ -52,7 +52,9 @@ def test_the_catalogue_is_whole():
 
 @pytest.mark.sampled("cross_entropy_r3f|contrastive")
 # No checkpoint holds the stream from which speech models draw their masks.
-@pytest.mark.parametrize("criterion", [name for name in JOBS if name not in PRETRAINING])
+@pytest.mark.parametrize(
+    "criterion", [name for name in JOBS if name not in (*PRETRAINING, "fused_ctc")]
+)
 @resumes_exactly
 def test_a_run_that_meets_every_fault_ends_where_an_unbroken_one_does(job, tmp_path, criterion):
     flags = "--max-update 7 --save-interval-updates 1 --keep-interval-updates 1 --dropout 0.1"

@@ -66,9 +66,11 @@ def assert_waits_no_more_than_stock(job, name, folder, flags):
     stock = last_waits(
         run(job, name, folder, f"--criterion {STOCK[name]}", own_flags=name in PRETRAINING)
     )
-    assert 0 < len(ours) <= len(stock), (ours, stock)
-    # The one wait of our own is for the log, once the update is done.
-    assert [x.partition(":")[0] for x in ours if x.startswith("_ext")] == [
+    # Two passes make two CTC losses, and torch's waits in each.
+    twice = "with_ctc" in name and "r3f" in flags
+    assert 0 < len(ours) <= len(stock) + twice * sum("ctc.py" in x for x in stock), (ours, stock)
+    # The one wait of our own is for the log, once the update is done. CTC's are for the lengths.
+    assert [x.partition(":")[0] for x in ours if x.startswith("_ext") and "ctc.py" not in x] == [
         "_ext/metrics/_reducer.py"
     ]
 
@@ -90,15 +92,19 @@ def test_a_criterion(job, tmp_path, name):
             "--arch self_regularised --loss-terms model,r3f --loss-backend torch",
         ),
         (f"fused_{SMOOTHED}_with_ctc", "--loss-terms r3f --loss-backend torch"),
+        (
+            "fused_ctc",
+            "--loss-terms cr_ctc,inter_ctc,r3f --inter-ctc-layers 1 --loss-backend torch",
+        ),
         ("fused_masked_lm", "--loss-terms r3f,rdrop --rdrop-alpha 1 --loss-backend torch"),
         (
             "sentence_prediction_r3f",
             "--focal-gamma 2 --class-weights balanced --loss-backend torch",
         ),
     ],
-    ids=["everything", "kernels", "model", "speech", "masked", "classes"],
+    ids=["everything", "kernels", "model", "speech", "ctc", "masked", "classes"],
 )
-@pytest.mark.sampled("everything|kernels|speech")
+@pytest.mark.sampled("everything|kernels|speech|ctc")
 def test_the_terms(job, teacher, tmp_path, name, flags):
     assert_waits_no_more_than_stock(job, name, tmp_path, flags.format(teacher=teacher))
 

@@ -29,8 +29,10 @@ def saved(folder):
 def test_equals_plain_data_parallelism(job, tmp_path, criterion):
     whole = ("contrastive", "weighted_model_loss", *PRETRAINING)
     layered = criterion not in whole and "ctc" not in criterion
-    sharded = job(criterion, tmp_path, f"{FLAGS} {PER_LAYER if layered else SHARDED}", **on_two())
-    plain = job(criterion, tmp_path / "plain", f"{FLAGS} --ddp-backend legacy_ddp", ranks=2)
+    # fairseq cannot load `w2v_path` into shards.
+    flags = FLAGS + " --no-pretrained-weights" * (criterion == "fused_ctc")
+    sharded = job(criterion, tmp_path, f"{flags} {PER_LAYER if layered else SHARDED}", **on_two())
+    plain = job(criterion, tmp_path / "plain", f"{flags} --ddp-backend legacy_ddp", ranks=2)
     assert_same_weights(saved(tmp_path), saved(tmp_path / "plain"))
     for tag in ("train_inner", "valid"):
         assert sharded.column("loss", tag) == pytest.approx(plain.column("loss", tag), abs=1.1e-3)

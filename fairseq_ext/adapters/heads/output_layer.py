@@ -44,6 +44,13 @@ class Wanted(NamedTuple):
     logits: bool
     """Where the head is not fused, give logits instead of log-probabilities."""
     read: Callable[[Any], Any] | None
+    projection: Any = None
+    """The module that is the output layer, in a model that has no such method."""
+    normalize: Callable[[Any], Tensor] | None = None
+    """Stands in for the model's `get_normalized_probs`."""
+
+    def log_probs(self, model: Any, output: Any) -> Tensor:
+        return self.normalize(output) if self.normalize else _log_probabilities(model, output)
 
     def reading(self, output: Any) -> Any:
         return None if self.read is None else self.read(output)
@@ -79,20 +86,23 @@ class OutputLayerReader:
         self._verdicts: WeakKeyDictionary[Any, _Verdict] = WeakKeyDictionary()
         self._said: set[str] = set()
 
-    def __call__(self, model: Any, sample: Any, inputs: Inputs, wanted: Wanted) -> Pass:
+    def __call__(
+        self, model: Any, sample: Any, inputs: Inputs, wanted: Wanted, *, fuse: bool = True
+    ) -> Pass:
         if model not in self._verdicts:
             # The model itself would keep its own entry alive.
             modules = [m for m in model.modules() if m is not model and list(m.buffers(False))]
             self._verdicts[model] = _Verdict(modules)
         verdict = self._verdicts[model]
-        if verdict.fusable and (fused := self._try_fused(model, sample, inputs, wanted, verdict)):
+        fuse = fuse and verdict.fusable
+        if fuse and (fused := self._try_fused(model, sample, inputs, wanted, verdict)):
             return fused
         with inputs() as net_input:
             output = model(**net_input)
         rest = output, model.get_targets(sample, output), wanted.reading(output)
         if wanted.first_output:
             return Pass(output[0], None, None, *rest)
-        log_probs = _log_probabilities(model, output)
+        log_probs = wanted.log_probs(model, output)
         if wanted.logits:
             return Pass(_raw_logits(output, log_probs), None, None, *rest)
         return Pass(log_probs, LOG_PROBS, None, *rest)
@@ -138,8 +148,12 @@ def _run_deferred(
     hide_from_compiler()
     if hasattr(model, "fused_head"):
         return _run_declared(model, sample, inputs, deferral, wanted)
-    owner = _owner_of_output_layer(model)
-    output_layer, vocab_size = owner.output_layer, len(owner.dictionary)
+    if wanted.projection is None:
+        owner, name = _owner_of_output_layer(model), "output_layer"
+        vocab_size = len(owner.dictionary)
+    else:
+        owner, name, vocab_size = wanted.projection, "forward", wanted.projection.out_features
+    output_layer = getattr(owner, name)
 
     @not_compiled
     def deferred_output_layer(*args: Any, **kwargs: Any) -> Tensor:
@@ -148,10 +162,10 @@ def _run_deferred(
 
     # The guard is too slow for every operation of every batch.
     with guarding_whole_pass(model) if first else nullcontext():
-        with replaced(owner, output_layer=deferred_output_layer), inputs() as net_input:
+        with replaced(owner, **{name: deferred_output_layer}), inputs() as net_input:
             output = model(**net_input)
         normalized = not wanted.first_output
-        scores = model.get_normalized_probs(output, log_probs=True) if normalized else output[0]
+        scores = wanted.log_probs(model, output) if normalized else output[0]
         rest = output, model.get_targets(sample, output), wanted.reading(output)
         projection, call = deferral.result(scores, normalized=normalized)
         if first:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from pickle import UnpicklingError
@@ -51,6 +52,24 @@ def read_checkpoint(path: Path, overrides: Mapping[str, Any] | None = None) -> d
         checkpoint_utils.torch = torch
 
 
+def restore_task_state(task: Any, state: Mapping[str, Any]) -> None:
+    """A speech task keeps its dictionaries in the checkpoint."""
+    if state.get("task_state"):
+        task.load_state_dict(state["task_state"])
+
+
+def build_stored_model(task: Any, cfg: Any) -> Any:
+    """As fairseq does for a checkpoint, whose config may have keys that the model has lost."""
+    known = "from_checkpoint" in inspect.signature(task.build_model).parameters
+    try:
+        return task.build_model(cfg, **({"from_checkpoint": True} if known else {}))
+    except FileNotFoundError as error:
+        raise InputError(
+            f"the checkpoint's model is built from {error.filename}, which does not exist; put "
+            "that file back"
+        ) from None
+
+
 class Trained:
     """A checkpoint's task and model, with the dictionaries of its own data folder or of `data`."""
 
@@ -61,6 +80,9 @@ class Trained:
         self.cfg.task.data = str(self.data)
         try:
             self.task = tasks.setup_task(self.cfg.task)
+            restore_task_state(self.task, state)
+            # Some tasks read their dictionaries only now.
+            current = fingerprints(self.task)
         except FileNotFoundError as error:
             raise InputError(
                 f"{error.filename} does not exist; give the data folder that the checkpoint was "
@@ -73,7 +95,7 @@ class Trained:
                 "that folder with --data"
             ) from None
         weights = state["model"]
-        changed = changed_dictionaries(fingerprints(self.task), state["extra_state"])
+        changed = changed_dictionaries(current, state["extra_state"])
         sizes = {len(w) for name, w in weights.items() if name.endswith("embed_tokens.weight")}
         words = self.task.source_dictionary
         if changed or (words and sizes and len(words) not in sizes):
@@ -85,7 +107,7 @@ class Trained:
         head = getattr(self.cfg.task, "classification_head_name", None)
         has_head = f"classification_heads.{head}.out_proj.bias" in weights
         self.classification_head: str | None = head if has_head else None
-        self.model = self.task.build_model(self.cfg.model)
+        self.model = build_stored_model(self.task, self.cfg.model)
         self.model.load_state_dict(weights, model_cfg=self.cfg.model)
         self.model.eval()
 

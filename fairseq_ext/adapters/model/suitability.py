@@ -14,8 +14,8 @@ _BETTER = {
     "CrossLingualLMTask": ("has the older masked-LM batches", "legacy_masked_lm_loss"),
     "TextToSpeechTask": ("predicts audio", "tacotron2 or fastspeech2"),
     "FairseqNATModel": ("is non-autoregressive", "nat_loss"),
-    "Wav2VecCtc": ("is a CTC model", "ctc"),
-    "HubertCtc": ("is a CTC model", "ctc"),
+    "Wav2VecCtc": ("is a CTC model", "fused_ctc"),
+    "HubertCtc": ("is a CTC model", "fused_ctc"),
     "Wav2VecModel": ("is trained contrastively", "wav2vec"),
     "Wav2Vec2Model": ("is trained contrastively", "fused_wav2vec"),
     "HubertModel": ("predicts clusters of frames", "fused_hubert"),
@@ -54,6 +54,6 @@ def mismatch(model: Any, positions: tuple[int, ...], target: tuple[int, ...]) ->
     return _unsuited(
         class_names_of(model)[0],
         f"scores positions of shape {positions} for a target of shape {target}",
-        "ctc for CTC, sentence_prediction_r3f for a classifier, or weighted_model_loss for a "
+        "fused_ctc for CTC, sentence_prediction_r3f for a classifier, or weighted_model_loss for a "
         "model that computes its own loss",
     )

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
+import torch
 from fairseq import tasks, utils
 from fairseq.models import FairseqMultiModel
 
-from .checkpoints import read_checkpoint
+from .checkpoints import build_stored_model, read_checkpoint, restore_task_state
 from .classes import class_names
 from .wrappers import weights
 
@@ -69,6 +70,37 @@ def _check_classifier(teacher_task: Any, task: Any, state: Any, path: str) -> No
         )
 
 
+def _normalize_clips(_model: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """As the dataset would have, each over its own samples."""
+    source, padding = kwargs["source"], kwargs.get("padding_mask")
+    live = torch.ones_like(source, dtype=torch.bool) if padding is None else ~padding
+    count = live.sum(1, keepdim=True)
+    centred = (source.float() - (source.float() * live).sum(1, keepdim=True) / count) * live
+    scale = (centred.square().sum(1, keepdim=True) / count + 1e-5).rsqrt()
+    return args, {**kwargs, "source": (centred * scale).to(source.dtype)}
+
+
+def _match_audio(model: Any, teacher_task: Any, task: Any, path: str) -> None:
+    (own_rate, own), (rate, given) = (
+        (getattr(x.cfg, "sample_rate", None), getattr(x.cfg, "normalize", None))
+        for x in (teacher_task, task)
+    )
+    if None in (own_rate, rate):
+        return
+    if own_rate != rate:
+        raise ValueError(
+            f"the teacher {path} has the sample_rate {own_rate} and the student {rate}; give one "
+            "that was trained on the student's kind of audio"
+        )
+    if given and not own:
+        raise ValueError(
+            f"the teacher {path} was trained on audio that is not normalised, and the student's "
+            "task normalises it, which cannot be undone; give a teacher that has normalize too"
+        )
+    if own and not given:
+        model.register_forward_pre_hook(_normalize_clips, with_kwargs=True)
+
+
 def _load(path: str, task: Any, data: str | None) -> Any:
     if not os.path.isfile(path):
         raise ValueError(f"--teacher-path must name a checkpoint file, got {path!r}")
@@ -81,10 +113,12 @@ def _load(path: str, task: Any, data: str | None) -> Any:
             f"cannot read the teacher's dictionaries from {cfg.task.data} ({error}); "
             "give the folder that has them as --teacher-data"
         ) from None
+    restore_task_state(teacher_task, state)
     if hasattr(task, "label_dictionary"):
         _check_classifier(teacher_task, task, state, path)
     _check_dictionaries(teacher_task, task, path)
-    model = teacher_task.build_model(cfg.model)
+    model = build_stored_model(teacher_task, cfg.model)
+    _match_audio(model, teacher_task, task, path)
     known = model.keys if isinstance(model, FairseqMultiModel) else _language_pairs(task)
     if missing := [pair for pair in _language_pairs(task) if pair not in known]:
         raise ValueError(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+_KEPT = ("target", "target_lengths", "target_label")
 _CHANGED = "the batch's target was changed through .data; change it without, or replace it"
 
 
@@ -22,7 +23,7 @@ class HostCopies:
             return
         for key in loaded.keys() & moved.keys():
             host, copy = loaded[key], moved[key]
-            if key != "target" or not isinstance(host, Tensor):
+            if key not in _KEPT or not isinstance(host, Tensor):
                 self.remember(host, copy)
             elif host.is_cpu and not (copy.is_cpu or copy.is_inference()):
                 self._originals[copy] = host, copy._version

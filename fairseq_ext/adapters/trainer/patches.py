@@ -1,6 +1,6 @@
 """Every lasting patch that we make to fairseq, apart from the repairs in `compat`.
 
-They are applied when the criterions are imported. All but the last two act only in a job whose
+They are applied when the criterions are imported. All but the last three act only in a job whose
 criterion is ours.
 """
 
@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 from fairseq import checkpoint_utils
 from fairseq.data.iterators import CountingIterator
 from fairseq.models import BaseFairseqModel
+from fairseq.models.hubert.hubert_asr import HubertCtc
 from fairseq.sequence_generator import SequenceGenerator
 from fairseq.trainer import Trainer
 
-from ..model import block_repeats
+from ..model import blank_padding, block_repeats
 from .hooks import TrainerHooks, hooks_of, told_updates
 
 
@@ -138,8 +139,9 @@ PATCHES = (
         _remember_updates,
         "remembers the update count, for use outside the trainer",
     ),
-    # It changes what is generated, so it is no repair: those reach jobs that use nothing of ours.
+    # These change what is generated, so they are no repairs, which reach jobs without us too.
     Patch(SequenceGenerator, "__init__", block_repeats, "makes --no-repeat-ngram-size work"),
+    Patch(HubertCtc, "get_logits", blank_padding, "keeps decoders from reading padded frames"),
 )
 
 

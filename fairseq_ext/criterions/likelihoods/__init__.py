@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 from .alignment import AlignmentConfig, TokensWithAlignment
 from .classes import Classes, ClassesConfig
+from .ctc import Ctc, CtcConfig
 from .joint_ctc import JointCtcConfig, TokensWithCtc
 from .likelihood import loss_terms
 from .masked_lm import MaskedLm, MaskedLmConfig

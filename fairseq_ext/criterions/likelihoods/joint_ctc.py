@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
+from ...functional import linear_ctc_loss
 from ...metrics import Mean
-from .. import Head, Model, Sample
+from .. import Head, Model, Sample, Task
 from .._flags import flag, within
 from ..terms import Values
+from .clips import TOO_SHORT, Clips
 from .likelihood import with_terms
 from .smoothed import BESIDE_THE_LOSS, SmoothedConfig, SmoothedTokens
 
@@ -21,31 +21,35 @@ class JointCtcConfig(SmoothedConfig):
     ctc_weight: float = flag(1.0, "weight of the encoder's CTC loss", within())
 
 
-def _ctc_losses(model: Model, output: Any, sample: Sample) -> Tensor:
-    """One per sentence."""
-    if not hasattr(model, "get_ctc_output"):
-        raise ValueError(
-            f"this criterion needs a model with a CTC output, such as s2t_transformer, which "
-            f"{type(model).__name__} lacks; use --criterion fused_label_smoothed_cross_entropy"
-        )
-    log_probs, lengths = model.get_ctc_output(output, sample)
-    target, target_lengths = model.get_ctc_target(sample)
-    return F.ctc_loss(
-        log_probs, target, lengths, target_lengths, reduction="none", zero_infinity=True
-    )
-
-
 class TokensWithCtc(SmoothedTokens):
-    statistics = with_terms(Mean("loss", bits=True), *BESIDE_THE_LOSS, Mean("ctc_loss", bits=True))
+    statistics = with_terms(
+        Mean("loss", bits=True), *BESIDE_THE_LOSS, Mean("ctc_loss", bits=True), TOO_SHORT
+    )
     reads_output = True
+
+    def __init__(self, cfg: JointCtcConfig, task: Task) -> None:
+        super().__init__(cfg, task)
+        self._clips = Clips(task)
 
     def complete(
         self, values: Values, model: Model, sample: Sample, scored: Sequence[Head]
     ) -> None:
-        loss, values["ctc_loss"] = values["loss"], 0.0
-        if self.cfg.ctc_weight:
-            each = [_ctc_losses(model, head.output, sample) for head in scored]
-            ctc = self.cfg.ctc_weight * torch.stack(each).sum(0)
+        loss, weight, values["ctc_loss"] = values["loss"], self.cfg.ctc_weight, 0.0
+        if not weight:
+            return
+        heads = [self.encoder_ctc_head(model, head.output, sample) for head in scored]
+        target, sizes = map(self.on_host, model.get_ctc_target(sample))
+        how: Any = {"reduction": "none" if loss.dim() else "sum", "zero_infinity": True}
+        each = [
+            linear_ctc_loss(x.features, x.weight, target, x.lengths, sizes, bias=x.bias, **how)
+            for x in heads
+        ]
+        ctc = weight * torch.stack([result.loss for result in each]).sum(0)
+        values.update(
+            self._clips.count_short(
+                each[0].too_short, sample, model.training, "it has no CTC loss"
+            ),
             # Unreduced, every token gets the whole of its sentence's, as stock adds them.
-            added = ctc[:, None] if loss.dim() else ctc.sum()
-            values.update(loss=loss + added, ctc_loss=ctc / len(scored))
+            loss=loss + (ctc[:, None] if loss.dim() else ctc),
+            ctc_loss=weight * sum(result.nll for result in each) / len(each),
+        )

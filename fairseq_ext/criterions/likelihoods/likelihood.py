@@ -1,7 +1,7 @@
 """The one criterion class that joins a likelihood to the terms of `--loss-terms`."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -13,6 +13,7 @@ from ...metrics import ModelValues, Statistic
 from .. import Criterion, CriterionConfig, Model, Sample, Task
 from .._flags import BackendConfig, changed_flags, flag, read_flags, read_names
 from ..terms import (
+    CTC_TERMS,
     TERMS,
     DistillConfig,
     ModelLosses,
@@ -27,9 +28,11 @@ from ..terms import (
 
 logger = logging.getLogger(__name__)
 
+TermTable = Mapping[str, type[Term]]
 
-def loss_terms(default: str | None) -> Any:
-    return flag(default, f"terms to add, as in r3f,distill: {', '.join(TERMS)}, or none")
+
+def loss_terms(default: str | None, terms: TermTable = TERMS) -> Any:
+    return flag(default, f"terms to add, as in r3f,distill: {', '.join(terms)}, or none")
 
 
 @dataclass
@@ -39,26 +42,28 @@ class LikelihoodConfig(
     loss_terms: Any = loss_terms(None)
 
 
-def with_terms(*own: Statistic) -> tuple[Statistic, ...]:
+def with_terms(*own: Statistic, terms: TermTable = TERMS) -> tuple[Statistic, ...]:
     """A likelihood's statistics, and those of every term that it may be given."""
-    declared = (*own, *(one for term in TERMS.values() for one in term.statistics))
+    declared = (*own, *(one for term in terms.values() for one in term.statistics))
     return (*declared, ModelValues(beside=declared))
 
 
-def _build_terms(cfg: LikelihoodConfig, task: Task) -> dict[str, Term]:
+def _build_terms(cfg: LikelihoodConfig, task: Task, known: TermTable) -> dict[str, Term]:
     names = [name for name in read_names(cfg.loss_terms) if name != "none"]
     for name in names:
-        if name not in TERMS:
+        if name in CTC_TERMS and name not in known:
+            raise ValueError(f"--loss-terms {name} needs --criterion fused_ctc")
+        if name not in known:
             raise ValueError(
-                f"--loss-terms names {name!r}, which is not a term; choose from {', '.join(TERMS)}"
+                f"--loss-terms names {name!r}, which is not a term; choose from {', '.join(known)}"
             )
-    for name, term in TERMS.items():
+    for name, term in known.items():
         # Only a warning, since the task or the model may have a flag of the same name.
         for unused in () if name in names else changed_flags(term.config, cfg):
             logger.warning(f"the criterion ignores {unused}, since {name} is not in --loss-terms")
     terms = {
         name: term(read_flags(term.config, cfg), task)
-        for name, term in TERMS.items()
+        for name, term in known.items()
         if name in names
     }
     terms = {name: term for name, term in terms.items() if term.has_weight}
@@ -74,12 +79,14 @@ class Likelihood(Criterion):
     """A subclass runs the model and scores it. `terms` are those that are on, by name."""
 
     communicates = False
+    known_terms: ClassVar[TermTable] = TERMS
+    no_terms: ClassVar[Terms] = Terms()
     reads_output: ClassVar[bool] = False
     """Whether `complete` needs each view's own output, which a doubled batch would not give."""
 
     def __init__(self, cfg: LikelihoodConfig, task: Task) -> None:
         super().__init__(cfg, task)
-        self.terms = _build_terms(cfg, task)
+        self.terms = _build_terms(cfg, task, self.known_terms)
         if self.terms:
             logger.info(f"the loss has the terms {', '.join(self.terms)}")
         two_passes = self.reads_output and bool(self.terms.keys() & {"r3f", "rdrop"})
@@ -109,7 +116,7 @@ class Likelihood(Criterion):
 
     def compute(self, model: Model, sample: Sample, reduction: str = "sum") -> Values:
         active = [term for term in self.terms.values() if model.training or term.in_validation]
-        passes, weights = Passes(), Terms()
+        passes, weights = Passes(), self.no_terms
         for term in active:
             term.ask(passes, model, sample, self.step)
         # First, so that their activations are gone before the student's are kept.

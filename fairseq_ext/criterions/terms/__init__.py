@@ -1,10 +1,12 @@
-"""What `--loss-terms` can add to any likelihood."""
+"""What `--loss-terms` can add to a likelihood."""
 
+from .cr_ctc import CrCtc, CrCtcConfig
 from .distill import Distill, DistillConfig
+from .inter_ctc import InterCtc, InterCtcConfig
 from .model import ModelLosses, ModelLossesConfig
 from .r3f import R3F, R3FConfig
 from .rdrop import RDrop, RDropConfig
-from .term import Passes, Term, Values, Views
+from .term import CtcTerms, Passes, Term, Values, Views
 
 TERMS: dict[str, type[Term]] = {
     "r3f": R3F,
@@ -12,10 +14,15 @@ TERMS: dict[str, type[Term]] = {
     "distill": Distill,
     "model": ModelLosses,
 }
+CTC_TERMS = {**TERMS, "cr_ctc": CrCtc, "inter_ctc": InterCtc}
 
 __all__ = [
+    "CTC_TERMS",
     "TERMS",
+    "CrCtcConfig",
+    "CtcTerms",
     "DistillConfig",
+    "InterCtcConfig",
     "ModelLosses",
     "ModelLossesConfig",
     "Passes",

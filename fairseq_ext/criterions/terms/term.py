@@ -20,6 +20,18 @@ class Passes:
     teachers: list[Model] = field(default_factory=list)
     read: Callable[[Any], Any] | None = None
     """To be called on the model's output for the first view."""
+    mask_factor: float = 1.0
+    layers: Sequence[int] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class CtcTerms(Terms):
+    """With the weights of the terms that only CTC has."""
+
+    view_share: float = 1.0
+    """Each scored view's factor."""
+    consistency_weight: float | None = None
+    layer_weight: float = 0.0
 
 
 @dataclass(frozen=True)

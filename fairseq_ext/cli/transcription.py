@@ -1,0 +1,39 @@
+"""The subcommand `transcribe`."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+
+def _transcribe(args: argparse.Namespace) -> None:
+    from fairseq.utils import import_user_module
+
+    from ..transcription import transcribe
+
+    import_user_module(args)
+    names = ("references", "data", "encoding", "max_seconds", "cpu")
+    options = {name: getattr(args, name) for name in names}
+    summary = transcribe(args.checkpoint, args.input, args.output, **options)
+    print(f"Wrote {summary.clips} transcripts to {args.output}")
+    if summary.words:
+        print(
+            f"wer {100 * summary.errors / summary.words:.3f} ({summary.errors} errors in the "
+            f"{summary.words} words of {summary.references})"
+        )
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("transcribe", help="turn audio into text with a CTC checkpoint")
+    add = parser.add_argument
+    add("checkpoint", type=Path, metavar="CHECKPOINT")
+    add("--input", type=Path, required=True, metavar="MANIFEST", help="or a folder, or one clip")
+    add("--output", type=Path, required=True, metavar="FILE", help="a TSV of path and text")
+    add("--references", type=Path, metavar="FILE", help="default: the manifest's label file")
+    add("--max-seconds", type=float, default=60, metavar="S", help="per clip (default: 60)")
+    add("--data", type=Path, metavar="DIR", help="the dictionary's, if the checkpoint has none")
+    add("--encoding", help="of the manifest and the references; default: as detected")
+    add("--user-dir", metavar="DIR", help="the package that defines a custom model")
+    add("--cpu", action="store_true", help="do not use a GPU")
+    parser.set_defaults(run=_transcribe)

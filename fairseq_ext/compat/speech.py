@@ -1,0 +1,94 @@
+"""Repairs for speech recognition: `w2v_path`, and the decoders."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+import warnings
+from functools import wraps
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec, module_from_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from .imports import Overlay
+from .python_versions import hashable_dataclasses
+
+W2V_MODULES = ("fairseq.models.wav2vec.wav2vec2_asr", "fairseq.models.hubert.hubert_asr")
+_FINE_TUNED = "w2v_encoder.w2v_model."
+
+
+def examples_folder() -> Path:
+    package = Path(str(getattr(find_spec("fairseq"), "origin", ""))).parent
+    # In a git checkout they are beside the package.
+    own = package / "examples"
+    return own if own.is_dir() else package.with_name("examples")
+
+
+def offer_examples() -> None:
+    """fairseq's examples import each other as `examples`, a name that only a checkout has."""
+    if "examples" not in sys.modules and find_spec("examples") is None:
+        sys.modules["examples"] = module_from_spec(ModuleSpec("examples", None, is_package=True))
+    package = importlib.import_module("examples")
+    # Last, so that a package of the user's keeps its own modules.
+    if (folder := str(examples_folder())) not in package.__path__:
+        package.__path__ = [*package.__path__, folder]
+
+
+def _load_kenlm_decoder() -> None:
+    if find_spec("flashlight") is None:
+        raise ImportError("a language model needs its decoder; run: pip install flashlight-text")
+    offer_examples()
+    with hashable_dataclasses(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "flashlight python bindings")
+        decoders = importlib.import_module("examples.speech_recognition.w2l_decoder")
+    # It gives up on all of flashlight if it lacks the part that only its Viterbi decoder needs.
+    if not hasattr(decoders, "KenLM"):
+        text = importlib.import_module("flashlight.lib.text.decoder")
+        names = ("CriterionType", "LexiconDecoder", "LexiconDecoderOptions", "SmearingMode", "Trie")
+        vars(decoders).update({name: getattr(text, name) for name in (*names, "KenLM")})
+
+
+def start_kenlm_decoder(module: ModuleType) -> bool:
+    init = module.CtcCriterion.__init__
+
+    @wraps(init)
+    def init_with_decoder(self: Any, cfg: Any, *args: Any, **options: Any) -> None:
+        if cfg.wer_kenlm_model or cfg.wer_args:
+            _load_kenlm_decoder()
+        init(self, cfg, *args, **options)
+
+    module.CtcCriterion.__init__ = init_with_decoder
+    return True
+
+
+def take_encoder_of_fine_tuned(module: ModuleType) -> bool:
+    """`w2v_path` must be a pre-training checkpoint, although a fine-tuned one holds its encoder."""
+    checkpoints = module.checkpoint_utils
+
+    def load_encoder(path: str, overrides: Any = None, **options: Any) -> Any:
+        state = checkpoints.load_checkpoint_to_cpu(path, overrides, **options)
+        own = {
+            name.removeprefix(_FINE_TUNED): value
+            for name, value in state["model"].items()
+            if name.startswith(_FINE_TUNED)
+        }
+        if not own:
+            return state
+        model = state["cfg"].model
+        if model.w2v_args is None:
+            return {**load_encoder(model.w2v_path, overrides), "model": own}
+        from omegaconf import OmegaConf
+
+        cfg = model.w2v_args
+        if OmegaConf.is_config(cfg):
+            # A root of its own, since its interpolations start from there.
+            cfg = OmegaConf.create(OmegaConf.to_container(cfg))
+        else:
+            cfg = module.convert_namespace_to_omegaconf(cfg)
+        checkpoints.overwrite_args_by_name(cfg, overrides or {})
+        return {"cfg": cfg, "model": own}
+
+    vars(module)["checkpoint_utils"] = Overlay(checkpoints, load_checkpoint_to_cpu=load_encoder)
+    return True

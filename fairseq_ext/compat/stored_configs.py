@@ -1,0 +1,70 @@
+"""Opening a checkpoint whose task had other settings in the fairseq that wrote it."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Mapping, MutableMapping
+from contextlib import suppress
+from functools import wraps
+from types import ModuleType
+from typing import Any
+
+logger = logging.getLogger(__name__)
+
+_RECOGNISERS = ("wav2vec_ctc", "wav2vec_seq2seq")
+# Those of the checkpoints that were read. Any other unknown key is a typo, and stays one.
+_lost: set[str] = set()
+_warned: set[str] = set()
+
+
+def _note_keys(cfg: Any, known: Mapping[str, Any]) -> None:
+    task, model = cfg.get("task"), cfg.get("model")
+    if not (isinstance(task, MutableMapping) and isinstance(model, Mapping)):
+        return
+    # Fine-tuning has since become a task of its own.
+    if task.get("_name") == "audio_pretraining" and model.get("_name") in _RECOGNISERS:
+        task["_name"] = "audio_finetuning"
+    if config := known.get(task.get("_name", "")):
+        _lost.update(set(task).difference(config.__dataclass_fields__))
+    if "w2v_args" in model and isinstance(model["w2v_args"], Mapping):
+        _note_keys(model["w2v_args"], known)
+
+
+def _drop_lost_keys(tasks: Any) -> None:
+    from omegaconf import open_dict
+
+    merge = tasks.merge_with_parent
+
+    @wraps(merge)
+    def merge_known_keys(known: Any, cfg: Any, *args: Any, **options: Any) -> Any:
+        lost = _lost.intersection(cfg).difference(known.__dataclass_fields__)
+        if lost - _warned:
+            logger.warning(
+                "the checkpoint's task has settings that this fairseq lacks, which are left out: "
+                + ", ".join(sorted(_lost - _warned))
+            )
+            _warned.update(_lost)
+        for key in lost:
+            with open_dict(cfg):
+                del cfg[key]
+        return merge(known, cfg, *args, **options)
+
+    tasks.merge_with_parent = merge_known_keys
+
+
+def tolerate_lost_keys(module: ModuleType) -> bool:
+    upgrade = module._upgrade_state_dict
+
+    @wraps(upgrade)
+    def upgrade_and_note(state: Any) -> Any:
+        state, first, tasks = upgrade(state), not _lost, sys.modules["fairseq.tasks"]
+        # A config that cannot be read is for fairseq to report, if it ever reads it.
+        with suppress(Exception):
+            _note_keys(state["cfg"], tasks.TASK_DATACLASS_REGISTRY)
+        if first and _lost:
+            _drop_lost_keys(tasks)
+        return state
+
+    vars(module)["_upgrade_state_dict"] = upgrade_and_note
+    return True
