@@ -190,3 +190,15 @@ def imported_ctc(tmp_path_factory):
     source = save_tiny_speech("wav2vec2", "ForCTC", tmp_path_factory.mktemp("hf"), normalize=True)
     import_hf(str(source), source / "imported")
     return source, source / "imported/model.pt"
+
+
+@pytest.fixture(scope="session")
+def preferences(data, tmp_path_factory):
+    """`data`, with a rejected translation for each target: itself and two more words."""
+    folder = tmp_path_factory.mktemp("preferences")
+    for path in data.glob("*.*"):
+        shutil.copy(path, folder)
+    for split in ("train", "valid"):
+        lines = (data.parent / f"{split}.tgt").read_text().splitlines()
+        (folder / f"{split}.rejected").write_text("".join(f"{line} w1 w1\n" for line in lines))
+    return folder

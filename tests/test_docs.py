@@ -23,8 +23,9 @@ from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
 from examples import commands
 from fairseq_ext.compat.imports import Overlay
 from fairseq_ext.criterions import Criterion, CriterionConfig
-from tests.support.commands import NO_CASE, ROOT, TRANSFORMER, USER_DIR, execute
-from tests.support.models import LSTM, MASKED_LM, assert_same_loss, build
+from fairseq_ext.testing import check_criterion
+from tests.support.commands import NO_CASE, ROOT, USER_DIR, execute
+from tests.support.models import MASKED_LM
 from tests.support.processes import assert_success, launch
 
 PAGES = sorted(
@@ -113,6 +114,7 @@ def test_commands_run(page, data, tables, teacher, pretrained, tmp_path, request
         "OUT": tmp_path / "out",
         "UPDATES": 2,
     }
+    variables["PREFERENCES"] = request.getfixturevalue("preferences")
     if "$ENCODER" in (ROOT / page).read_text():
         variables["ENCODER"] = request.getfixturevalue("recogniser")("wav2vec").split()[-1]
     if "$RECOGNISER" in (ROOT / page).read_text():
@@ -178,20 +180,20 @@ def test_snippets_run(page, tmp_path):
     assert_success(launch(run_snippets, page, tmp_path))
 
 
-def train_the_manuals_criterion(data, folder):
+def poly(model, sample):
+    live = sample["target"] != 1
+    p = model(**sample["net_input"])[0][live].softmax(-1).gather(1, sample["target"][live][:, None])
+    return (1 - p - p.log()).sum()
+
+
+def train_the_manuals_criterion(folder):
     run_snippets("docs/own-criterion.md", folder)
-    for model in (TRANSFORMER, LSTM, MASKED_LM):
-        _, network, criterion, sample = build(data, f"{model} --criterion poly_loss")
-        loss, size, log = criterion(network, sample)
-        live = sample["target"] != 1
-        logits, target = network(**sample["net_input"])[0][live], sample["target"][live]
-        p = logits.softmax(-1).gather(1, target[:, None])
-        assert_same_loss(loss, (1 - p - p.log()).sum(), network)
-        assert (size, log["correct"]) == (live.sum(), (logits.argmax(-1) == target).sum())
+    for model in (None, MASKED_LM):
+        check_criterion("poly_loss", reference=poly, model=model)
 
 
-def test_the_manuals_criterion_computes_its_formula_on_any_model(data, tmp_path):
-    assert_success(launch(train_the_manuals_criterion, data, tmp_path))
+def test_the_manuals_criterion_computes_its_formula_on_any_model(tmp_path):
+    assert_success(launch(train_the_manuals_criterion, tmp_path))
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import shlex
 from pathlib import Path
+from statistics import fmean
 
 from examples.commands import run, show_progress
 
@@ -17,6 +18,15 @@ def keep_layers(name: str, layers: int, folder: Path) -> Path:
     AutoModelForSeq2SeqLM.from_pretrained(name, **sizes).save_pretrained(folder)
     AutoTokenizer.from_pretrained(name).save_pretrained(folder)
     return folder
+
+
+def rouge(summaries: list[str], references: list[str]) -> dict[str, float]:
+    """The mean F1 in percent, with stemming."""
+    from rouge_score.rouge_scorer import RougeScorer
+
+    scorer = RougeScorer(["rouge1", "rouge2", "rougeL"], use_stemmer=True)
+    scores = [scorer.score(*pair) for pair in zip(references, summaries, strict=True)]
+    return {name: 100 * fmean(x[name].fmeasure for x in scores) for name in scorer.rouge_types}
 
 
 def main() -> None:
@@ -64,6 +74,9 @@ def main() -> None:
     outputs = [line[2:].split("\t", 2) for line in log.split("\n") if line.startswith("D-")]
     lines = [f"{text}\n" for _, _, text in sorted(outputs, key=lambda cells: int(cells[0]))]
     (work / "summaries.txt").write_text("".join(lines), encoding="utf-8")
+    targets = [line[2:].split("\t", 1) for line in log.split("\n") if line.startswith("T-")]
+    wanted = [text for _, text in sorted(targets, key=lambda cells: int(cells[0]))]
+    print(" | ".join(f"{name} {score:.2f}" for name, score in rouge(lines, wanted).items()))
     checkpoint = work / "data-checkpoints" / "checkpoint_best.pt"
     run(
         "fairseq-ext",

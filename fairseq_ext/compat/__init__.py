@@ -56,6 +56,7 @@ REPAIRS = (
     Repair("prefetch-at-exit", ("fairseq.data.iterators",), loading.end_prefetching_at_exit),
     Repair("cached-data", ("fairseq.data.indexed_dataset",), loading.read_before_prefetch),
     Repair("whole-words", ("fairseq.tasks.masked_lm",), loading.mask_whole_words),
+    Repair("default-upsampling", ("fairseq.tasks.translation",), loading.take_each_shard_once),
     Repair("plain-bpes", ("fairseq.data.encoders",), loading.offer_every_bpe),
     Repair("torch-version", models.ENCODER_MODULES, models.simplify_torch_version),
     Repair("spectral-heads", models.CLASSIFIER_MODULES, models.reload_spectral_heads),

@@ -87,3 +87,20 @@ def offer_every_bpe(module: ModuleType) -> bool:
     for name in missing:
         ConfigStore.instance().store(name, FairseqDataclass(_name=name), "bpe", provider="fairseq")
     return bool(missing)
+
+
+def take_each_shard_once(module: ModuleType) -> bool:
+    """--upsample-primary defaults to -1, which is then used as a number of repeats."""
+    import inspect
+
+    load = module.load_langpair_dataset
+
+    @wraps(load)
+    def load_once_by_default(*args: Any, **options: Any) -> Any:
+        given = inspect.signature(load).bind(*args, **options)
+        if given.arguments["upsample_primary"] == -1:
+            given.arguments["upsample_primary"] = 1
+        return load(*given.args, **given.kwargs)
+
+    vars(module)["load_langpair_dataset"] = load_once_by_default
+    return True

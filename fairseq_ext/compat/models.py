@@ -25,6 +25,15 @@ def fast_path_copies(layer: Any) -> list[str]:
     return list(FAST_PATH_COPIES) if hasattr(layer, "load_to_BT") else []
 
 
+def drop_fast_path_copies(weights: dict[str, Any]) -> None:
+    """Only the release has them. It needs none to load, and any other fairseq refuses them."""
+    for layer in [key.removesuffix("fc1_weight") for key in weights if key.endswith(".fc1_weight")]:
+        # torch's own attention has an `in_proj_weight` too, but not all of these.
+        if all(layer + name in weights for name in (*FAST_PATH_COPIES, "fc1.weight")):
+            for name in FAST_PATH_COPIES:
+                del weights[layer + name]
+
+
 def disable_fast_path(module: ModuleType) -> bool:
     """Keep encoder layers off BetterTransformer, whose private signature has changed."""
     layer_class = module.TransformerEncoderLayerBase

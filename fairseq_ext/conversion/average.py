@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..adapters.model import KEY, read_raw
+from ..compat.models import drop_fast_path_copies
 from ..files import InputError
 from ..files.atomic import atomic_file
 
@@ -33,7 +34,9 @@ _MEANING = re.compile(
 
 def _open(path: Path) -> State:
     # Mapped, so that the optimiser's state is never read.
-    return read_raw(path, mmap=zipfile.is_zipfile(path))
+    state = read_raw(path, mmap=zipfile.is_zipfile(path))
+    drop_fast_path_copies(state["model"])
+    return state
 
 
 def _leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -135,7 +135,9 @@ def export_hf(
                 "Face always uses gelu. That head's logits will differ"
             )
         if family is BART and not head:
-            generation = manifest.get("generation", {"max_length": limit})
+            # fairseq's search has five beams, and ends once as many hypotheses have.
+            search = {"num_beams": 5, "early_stopping": True, "max_length": limit}
+            generation = {**search, **manifest.get("generation", {})}
             theirs.generation_config.update(forced_bos_token_id=openers[0], **generation)
         theirs.save_pretrained(folder)
         save_tokeniser(tokeniser, folder)

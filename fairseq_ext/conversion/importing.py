@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from omegaconf import OmegaConf
 
-from ..compat.models import FAST_PATH_COPIES
+from ..compat.models import drop_fast_path_copies
 from ..files import InputError
 
 
@@ -41,7 +41,8 @@ def save_checkpoint(folder: Path, cfg: Any, model: Any, criterion: str, **more: 
         "lr_scheduler_state": {"best": None},
         "num_updates": 0,
     }
-    weights = model.state_dict()
+    weights = dict(model.state_dict())
+    drop_fast_path_copies(weights)
     settings = OmegaConf.to_container(cfg, resolve=True, enum_to_str=True)
     if isinstance(settings["task"], dict):
         # On fairseq's main branch, `from_pretrained` would turn this name into a whole config.
@@ -49,7 +50,7 @@ def save_checkpoint(folder: Path, cfg: Any, model: Any, criterion: str, **more: 
     state = {
         "args": None,
         "cfg": settings,
-        "model": {k: v for k, v in weights.items() if not k.endswith(FAST_PATH_COPIES)},
+        "model": weights,
         "optimizer_history": [history],
         "extra_state": {"train_iterator": {"epoch": 1, "iterations_in_epoch": 0}},
     }

@@ -1,5 +1,6 @@
 """The registered criterions, and the base on which to write more."""
 
+from ..adapters.corpora import Corpora
 from ..adapters.heads import CtcHead, Head
 from ..adapters.model import Teacher, check_vocabulary, class_names
 from ..adapters.protocols import Model, Sample, Task
@@ -11,6 +12,7 @@ from ._base import Criterion, CriterionConfig
 from . import _contrastive, _pretraining, _registered, _weighted_model_loss  # noqa: F401
 
 __all__ = [
+    "Corpora",
     "Criterion",
     "CriterionConfig",
     "CtcHead",

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,6 +37,19 @@ class ObjectiveOutput(TwoViewOutput):
 
     teacher_kl: Tensor
     kept: int
+    _rows: Any = field(default=None, repr=False, compare=False)
+
+    def nll_by_position(self) -> Tensor:
+        """What `nll` adds up, in the target's shape."""
+        positions, nll, _ = self._rows
+        return positions.spread(nll)
+
+    def weight_by_position(self) -> Tensor:
+        """`position_weight` in the target's shape, or 1; but 0 where it is ignored or dropped."""
+        positions, nll, dropped = self._rows
+        weights = torch.ones_like(nll) if positions.weights is None else positions.weights
+        weights = weights if positions.targets.live is None else weights * positions.targets.live
+        return positions.spread(weights if dropped is None else weights.index_fill(0, dropped, 0))
 
 
 @not_compiled
@@ -108,7 +122,7 @@ def linear_objective(
         weight is LOG_PROBS,
         per_position=drop_worst_ratio > 0,
     )
-    kept = int(positions.count * (1 - drop_worst_ratio))
+    kept, dropped = int(positions.count * (1 - drop_worst_ratio)), None
     if drop_worst_ratio:
         losses, live = values["first_loss"].detach(), positions.targets.live
         losses = losses if live is None else losses.where(live, -torch.inf)
@@ -118,4 +132,7 @@ def linear_objective(
             values[name] = values[name].index_fill(0, dropped, 0)
     fields = reduce(values, positions, reduction, kept)
     nothing = fields["nll"].new_zeros(())
-    return ObjectiveOutput(kept=kept, **{"kl": nothing, "teacher_kl": nothing, **fields})
+    rows = (positions, values["nll"], dropped)
+    return ObjectiveOutput(
+        kept=kept, _rows=rows, **{"kl": nothing, "teacher_kl": nothing, **fields}
+    )

@@ -10,6 +10,7 @@ from ._correlation import pearson as pearson
 from ._error_rate import ErrorRate
 from ._error_rate import edit_counts as edit_counts
 from ._error_rate import require_editdistance as require_editdistance
+from ._groups import MeanByGroup
 from ._model_values import ModelValues
 from ._reducer import log as log
 from ._reporter import Reporter as Reporter
@@ -25,6 +26,7 @@ __all__ = [
     "ErrorRate",
     "Maximum",
     "Mean",
+    "MeanByGroup",
     "ModelValues",
     "Perplexity",
     "RankCorrelation",

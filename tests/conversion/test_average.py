@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -7,7 +8,7 @@ from fairseq.checkpoint_utils import load_checkpoint_to_cpu
 from fairseq_ext.cli import main
 from fairseq_ext.compat.checkpoints import safe_load
 from tests.compat.test_checkpoints import MakesAFolder
-from tests.support.commands import execute, train
+from tests.support.commands import ON_MAIN, execute, train
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +33,13 @@ def test_equals_the_fp64_mean_and_generates_in_plain_fairseq(saved, data, tmp_pa
     paths, output = [saved[0] / f"checkpoint_1_{n}.pt" for n in (3, 1, 2)], tmp_path / "mean.pt"
     assert average(capsys, *paths, "--output", output)[0] == 0
     parts, mean = [weights(path) for path in paths], weights(output)
-    expected = {key: (sum(p[key].double() for p in parts) / 3).float() for key in parts[0]}
+    # The release's unused copies, which any other fairseq refuses.
+    copies = [
+        key for key in parts[0] if re.search(r"\.(in_proj|out_proj|fc1|fc2)_(weight|bias)", key)
+    ]
+    assert len(copies) == 8 * (not ON_MAIN)
+    kept = parts[0].keys() - set(copies)
+    expected = {key: (sum(p[key].double() for p in parts) / 3).float() for key in kept}
     torch.testing.assert_close(mean, expected, rtol=0, atol=0)
     assert (
         len({mean[f"{side}.embed_tokens.weight"].data_ptr() for side in ("encoder", "decoder")})
@@ -102,3 +109,11 @@ def test_bad_arguments(saved, tmp_path, capsys):
     assert "would overwrite" in average(capsys, copy, "--output", copy)[1]
     assert "one folder with --last" in average(capsys, tmp_path, "--output", tmp_path / "x")[1]
     assert "at least 1" in average(capsys, tmp_path, "--best", 0, "--output", tmp_path / "x")[1]
+
+
+def test_torchs_own_attention_keeps_its_weights(saved, tmp_path, capsys):
+    state = safe_load(saved[0] / "checkpoint_1_1.pt")
+    state["model"].update({"own.in_proj_weight": torch.ones(2), "own.fc1_weight": torch.ones(2)})
+    torch.save(state, tmp_path / "own.pt")
+    average(capsys, tmp_path / "own.pt", "--output", tmp_path / "mean.pt")
+    assert {"own.in_proj_weight", "own.fc1_weight"} <= weights(tmp_path / "mean.pt").keys()

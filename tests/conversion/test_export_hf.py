@@ -1,9 +1,11 @@
 import json
 import shutil
+from argparse import Namespace
 
 import pytest
 import torch
 import transformers
+from fairseq.models.bart import BARTModel
 
 from fairseq_ext import predict
 from fairseq_ext.classification.prepare import prepare
@@ -124,3 +126,33 @@ def test_a_warning_does_not_skip_the_trial(tmp_path, monkeypatch):
         import_hf(str(source), tmp_path / "again")
     with pytest.raises(InputError, match="on a trial text"):
         export_hf(tmp_path / "in/model.pt", tmp_path / "again")
+
+
+def test_an_exported_bart_searches_as_fairseq_does(tmp_path):
+    source = save_tiny("bart", tmp_path / "hf")
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(source)
+    # It learns to repeat the source's word, and may stop at any step, so that hypotheses end early.
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    for _ in range(60):
+        words, lengths = torch.randint(4, 8, (32, 1)), torch.randint(2, 14, (32, 1))
+        place = torch.arange(15)
+        labels = torch.where(place < lengths, words, torch.where(place == lengths, 2, -100))
+        model(words, labels=labels).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(source)
+    import_hf(str(source), tmp_path / "imported")
+    export_hf(tmp_path / "imported/model.pt", tmp_path / "exported")
+    ours = BARTModel.from_pretrained(str(tmp_path / "imported")).eval()
+    theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "exported")
+    texts = torch.arange(4, 8)[:, None]
+    search = ours.task.build_generator(ours.models, Namespace(beam=5, max_len_b=62))
+    batches = ({"src_tokens": text[None], "src_lengths": torch.tensor([1])} for text in texts)
+    expected = [search({"net_input": batch})[0][0]["tokens"].tolist() for batch in batches]
+
+    def generated(**options):
+        # This model would not write <s> itself, and only fairseq scores a forced token.
+        options.update(forced_bos_token_id=None, min_length=2, suppress_tokens=[1])
+        return [theirs.generate(text[None], **options)[0, 1:].tolist() for text in texts]
+
+    assert generated() == expected != generated(early_stopping=False)

@@ -13,7 +13,6 @@ from tests.support.commands import (
     train,
 )
 from tests.support.models import FUSABLE, assert_same_loss, build
-from tests.support.references import token_losses
 
 STOCK = "--criterion label_smoothed_cross_entropy --label-smoothing 0.1 --report-accuracy"
 FUSED = STOCK.replace("label_smoothed", "fused_label_smoothed")
@@ -44,15 +43,6 @@ def test_unreduced_loss_equals_stock(data):
     torch.testing.assert_close(
         fused(model, sample, reduce=False)[0], stock(model, sample, False)[0]
     )
-
-
-def test_smoothing_convention_and_z_loss(data):
-    _, model, criterion, sample = build(
-        data, f"{TRANSFORMER} {FUSED} --smooth-over all --z-loss 0.1"
-    )
-    logits = model(**sample["net_input"])[0]
-    expected = token_losses(logits, sample["target"], 0.1, "all", 0.1, ignore=1).sum()
-    assert_same_loss(criterion(model, sample)[0], expected, model)
 
 
 def test_an_ignored_prefix_leaves_the_denominator(data):

@@ -80,7 +80,7 @@ def test_every_loss_takes_it_and_the_other_results_stay(name):
         torch.float64,
     )
     results = (vars(call(hidden, weight, target)) for call in (weighted, CALLS[name]))
-    torch.testing.assert_close(*({**result, "loss": 0} for result in results))
+    torch.testing.assert_close(*({**result, "loss": 0, "_rows": 0} for result in results))
 
 
 def test_it_costs_no_product():

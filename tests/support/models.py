@@ -92,11 +92,13 @@ def build(data, flags, sentences=5):
         cfg = convert_namespace_to_omegaconf(args)
         parts = cfg.task, cfg.model, cfg.criterion
     task = tasks.setup_task(parts[0])
-    task.load_dataset("train")
+    # Before the data, as in fairseq-train.
+    criterion = task.build_criterion(parts[2])
+    task.load_dataset("train", combine=True)
     dataset = task.dataset("train")
     torch.manual_seed(1)
     sample = dataset.collater([dataset[index] for index in range(sentences)])
-    return Setup(task, task.build_model(parts[1]), task.build_criterion(parts[2]), sample)
+    return Setup(task, task.build_model(parts[1]), criterion, sample)
 
 
 def logged(criterion, *outputs):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -45,10 +45,19 @@ class Head:
     output: Any
     reading: Any = None
     host_target: Any = None
+    _sentences: Callable[[], Tensor] | None = None
 
     @property
     def vocab_size(self) -> int:
         return len(self.weight) if isinstance(self.weight, Tensor) else self.features.shape[-1]
+
+    def per_position(self, values: Tensor) -> Tensor:
+        """From one value per sentence to one that broadcasts against `target`."""
+        if self._sentences is not None:
+            return values[self._sentences()]
+        if self.target.dim() == 1:  # a model may flatten its targets
+            return values.repeat_interleave(len(self.target) // len(values))
+        return values.view(-1, *[1] * (self.target.dim() - 1))
 
 
 @cache
@@ -154,11 +163,12 @@ class HeadReader:
 
         first, doubled = passes[0], len(passes) < views
         features, target = [one.features for one in passes], first.target
-        host = on_host(target)
+        host, sentence_of = on_host(target), None
         rows = first.features.shape[:-1].numel() // (1 + doubled)
         if mask is not None and index is not None and features[0].dim() == 2 and rows == len(index):
             features = list(_split_masked_views(features[0], mask, index)) if doubled else features
             target, host, ntokens = target.flatten()[index], host.flatten()[host_index], len(index)
+            sentence_of = partial(torch.floor_divide, index, mask.shape[-1])
         elif rows != target.numel():
             raise mismatch(model, tuple(features[0].shape[:-1]), tuple(target.shape))
         else:
@@ -170,7 +180,17 @@ class HeadReader:
             counted = prefix or masked_lm
             ntokens = int((host != self._padding_idx).sum()) if counted else sample["ntokens"]
         return [
-            Head(view, first.weight, first.bias, target, ntokens, one.output, first.reading, host)
+            Head(
+                view,
+                first.weight,
+                first.bias,
+                target,
+                ntokens,
+                one.output,
+                first.reading,
+                host,
+                sentence_of,
+            )
             for view, one in zip(features, (first, passes[-1]), strict=False)
         ]
 

@@ -1,15 +1,15 @@
 """Smoothed tokens, and supervised attention."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from ...metrics import Mean
-from .. import Head, Model, Sample
+from .. import Model, Sample
 from .._flags import flag, within
-from ..terms import Values
+from ..terms import Values, Views
 from .likelihood import with_terms
 from .smoothed import BESIDE_THE_LOSS, SmoothedConfig, SmoothedTokens
 
@@ -19,7 +19,9 @@ class AlignmentConfig(SmoothedConfig):
     alignment_lambda: float = flag(0.05, "weight of the alignment loss", within())
 
 
-def _alignment_loss(model: Model, output: Any, sample: Sample) -> Tensor | float:
+def _alignment_loss(
+    model: Model, output: Any, sample: Sample, weights: Tensor | None
+) -> Tensor | float:
     """-Σ weight × log attention, over the aligned pairs. Validation data usually has none."""
     pairs = sample.get("alignments")
     if pairs is None or not len(pairs):
@@ -34,7 +36,9 @@ def _alignment_loss(model: Model, output: Any, sample: Sample) -> Tensor | float
     # The batch numbers its target positions straight through all sentences.
     source, target = pairs.unbind(1)
     aligned = attention[0].flatten(0, 1)[target, source]
-    return -(aligned.log() * sample["align_weights"].float()).sum()
+    shares = sample["align_weights"].float()
+    shares = shares if weights is None else shares * weights[target // attention[0].shape[1]]
+    return -(aligned.log() * shares).sum()
 
 
 class LossWithoutAlignment(Mean):
@@ -50,13 +54,13 @@ class TokensWithAlignment(SmoothedTokens):
     )
     reads_output = True
 
-    def complete(
-        self, values: Values, model: Model, sample: Sample, scored: Sequence[Head]
-    ) -> None:
-        alignment = sum(_alignment_loss(model, head.output, sample) for head in scored)
+    def complete(self, values: Values, model: Model, sample: Sample, scored: Views) -> None:
+        alignment = sum(
+            _alignment_loss(model, head.output, sample, scored.weights) for head in scored.scores
+        )
         values.update(
             # Unreduced, every token gets the whole of it, as in stock.
             loss=values["loss"] + self.cfg.alignment_lambda * alignment,
             unaligned_loss=values["loss"],
-            alignment_loss=alignment / len(scored),
+            alignment_loss=alignment / len(scored.scores),
         )

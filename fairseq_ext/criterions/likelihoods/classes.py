@@ -67,19 +67,26 @@ def _class_weights(setting: Any, task: Task, names: Any) -> Tensor:
     return weights
 
 
-def _squared_differences(
-    views: Sequence[Tensor], teachers: Sequence[Tensor], terms: Terms
-) -> Values:
+def _weighted_sum(losses: Tensor, weights: Tensor | None) -> Tensor:
+    """The rows of `losses` are the sentences, once for each view."""
+    if weights is None:
+        return losses.sum()
+    return (losses.unflatten(0, (-1, len(weights))).movedim(1, -1) * weights).sum()
+
+
+def _squared_differences(views: Views, teachers: Sequence[Tensor], terms: Terms) -> Values:
     """They stand in for the KLs, as those of Gaussians of one variance would."""
-    kl = (views[0] - views[-1]).square().sum()
-    teacher_kl = kl.new_zeros(())
+    scores = views.scores
+    apart = (scores[0] - scores[-1]).square()
+    loss, teacher_kl = terms.kl_weight * _weighted_sum(apart, views.weights), apart.new_zeros(())
     if teachers:
         mean = torch.stack(list(teachers)).mean(0)
-        teacher_kl = (
-            torch.stack([view - mean for view in views[: terms.scored_views]]).square().sum()
+        off = torch.cat([view - mean for view in scores[: terms.scored_views]]).square()
+        loss, teacher_kl = (
+            loss + terms.teacher_weight * _weighted_sum(off, views.weights),
+            off.sum(),
         )
-    loss = terms.kl_weight * kl + terms.teacher_weight * teacher_kl
-    return {"loss": loss, "kl": kl, "teacher_kl": teacher_kl}
+    return {"loss": loss, "kl": apart.sum(), "teacher_kl": teacher_kl}
 
 
 class Classes(Likelihood):
@@ -150,9 +157,10 @@ class Classes(Likelihood):
             values = self._regress(outputs, torch.cat([target] * repeats))
         else:
             values = self._classify(outputs, torch.cat([self.on_host(target)] * repeats))
+        values["loss"] = _weighted_sum(values["loss"], views.weights)
         if len(scores) > 1 or teachers:
             divergences = _squared_differences if cfg.regression_target else self._divergences
-            added = divergences(scores, teachers, terms)
+            added = divergences(views, teachers, terms)
             values.update(added, loss=(1 - terms.teacher_weight) * values["loss"] + added["loss"])
         if model.training:
             # Ranks need every row, which only a validation set is small enough for.
@@ -174,17 +182,16 @@ class Classes(Likelihood):
         head = self.cfg.classification_head_name
         return model(**net_input, features_only=True, classification_head_name=head)
 
-    def _divergences(
-        self, views: Sequence[Tensor], teachers: Sequence[Tensor], terms: Terms
-    ) -> Values:
+    def _divergences(self, views: Views, teachers: Sequence[Tensor], terms: Terms) -> Values:
         theirs = [(logits, None, None) for logits in teachers]
         how: Any = {"reduction": "sum", "backend": self.cfg.loss_backend}
-        result = linear_objective(views, None, None, terms=terms, teachers=theirs, **how)
+        how["position_weight"] = views.weights
+        result = linear_objective(views.scores, None, None, terms=terms, teachers=theirs, **how)
         return {"loss": result.loss, "kl": result.kl, "teacher_kl": result.teacher_kl}
 
     def _regress(self, outputs: Tensor, target: Tensor) -> Values:
         target = target.view_as(outputs).float()
-        error = (outputs - target).square().sum()
+        error = (outputs - target).square()
         return {
             "loss": error,
             "mse": error,
@@ -215,5 +222,4 @@ class Classes(Likelihood):
             # The floor keeps the gradient finite for an exponent below 1.
             losses = losses * missed.clamp(min=1e-12) ** cfg.focal_gamma
         self._weights = self._weights.to(logits.device, non_blocking=True)
-        loss = (losses * self._weights[target]).sum()
-        return {"loss": loss, "classes": (logits, target, self._positive)}
+        return {"loss": losses * self._weights[target], "classes": (logits, target, self._positive)}

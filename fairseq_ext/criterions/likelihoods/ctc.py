@@ -88,11 +88,11 @@ class Ctc(Likelihood):
         reduction: str,
     ) -> Values:
         scored, values = views.scores[: terms.scored_views], self._sizes(sample)
-        result = self._align(scored, sample["target"], terms)
+        result = self._align(scored, sample["target"], terms, views.weights)
         nll = result.nll.view(len(scored), -1, len(sample["target"]))
         values.update(loss=result.loss, layer_nll=nll[:, 1:].mean(1).sum())
         if len(views.scores) > 1 or teachers:
-            added = frame_divergences(views.scores, teachers, terms, self.cfg.loss_backend)
+            added = frame_divergences(views, teachers, terms, self.cfg.loss_backend)
             values.update(added, loss=values["loss"] + added["loss"])
         if self.terms or values["sample_size"] != values["ntokens"]:
             values["nll_loss"] = nll[:, 0].sum() / len(scored)
@@ -101,13 +101,16 @@ class Ctc(Likelihood):
         values.update(self._clips.count_short(short, sample, model.training, f"its loss {fate}"))
         return values if model.training else {**values, **self._transcripts(scored[0], sample)}
 
-    def _align(self, scored: Sequence[CtcHead], target: Tensor, terms: CtcTerms) -> CtcOutput:
+    def _align(
+        self, scored: Sequence[CtcHead], target: Tensor, terms: CtcTerms, weights: Tensor | None
+    ) -> CtcOutput:
         """Every view's last layer and lower ones as one batch, since each call waits for a GPU."""
         first, (labels, sizes) = scored[0], self._labels(target)
         parts = [features for head in scored for features in (head.features, *head.layers)]
         lower = [terms.layer_weight / len(first.layers) for _ in first.layers]
         shares = torch.tensor([1 - terms.layer_weight, *lower] * len(scored), device="cpu")
         shares *= terms.view_share * (1 - terms.teacher_weight)
+        shares = shares.repeat_interleave(len(target)).to(target.device, non_blocking=True)
         return linear_ctc_loss(
             torch.cat(parts) if len(parts) > 1 else parts[0],
             first.weight,
@@ -118,7 +121,7 @@ class Ctc(Likelihood):
             blank=self.blank_idx,
             reduction="sum",
             zero_infinity=self.cfg.zero_infinity,
-            utterance_weight=shares.repeat_interleave(len(target)),
+            utterance_weight=shares if weights is None else shares * weights.repeat(len(parts)),
         )
 
     def _labels(self, target: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from ...functional import Terms, linear_objective
 from .. import CtcHead
-from ..terms import CtcTerms, Values
+from ..terms import CtcTerms, Values, Views
 
 
 def frame_divergences(
-    views: Sequence[CtcHead], teachers: Sequence[CtcHead], terms: CtcTerms, backend: str
+    views: Views, teachers: Sequence[CtcHead], terms: CtcTerms, backend: str
 ) -> Values:
     """Their weighted sum `loss`, and the unweighted `kl`, `teacher_kl` and `consistency`."""
-    first = views[0]
+    first = views.scores[0]
     length = first.features.shape[1]
     for teacher in teachers:
         if teacher.features.shape[1] != length:
@@ -25,8 +25,9 @@ def frame_divergences(
             )
     live = torch.arange(length, device="cpu") < first.lengths[:, None]
     clip, frame = live.nonzero().to(first.features.device, non_blocking=True).unbind(1)
-    rows = [view.features[clip, frame] for view in views]
+    rows = [view.features[clip, frame] for view in views.scores]
     how: Any = {"bias": first.bias, "reduction": "sum", "backend": backend}
+    how["position_weight"] = None if views.weights is None else views.weights[clip]
 
     def divergence(own: Sequence[Tensor], theirs: Sequence[Any], weights: Terms) -> Any:
         return linear_objective(own, first.weight, None, terms=weights, teachers=theirs, **how)

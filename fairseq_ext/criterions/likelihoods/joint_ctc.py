@@ -1,6 +1,5 @@
 """Smoothed tokens from the decoder, and CTC on the encoder."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +7,9 @@ import torch
 
 from ...functional import linear_ctc_loss
 from ...metrics import Mean
-from .. import Head, Model, Sample, Task
+from .. import Model, Sample, Task
 from .._flags import flag, within
-from ..terms import Values
+from ..terms import Values, Views
 from .clips import TOO_SHORT, Clips
 from .likelihood import with_terms
 from .smoothed import BESIDE_THE_LOSS, SmoothedConfig, SmoothedTokens
@@ -31,15 +30,14 @@ class TokensWithCtc(SmoothedTokens):
         super().__init__(cfg, task)
         self._clips = Clips(task)
 
-    def complete(
-        self, values: Values, model: Model, sample: Sample, scored: Sequence[Head]
-    ) -> None:
+    def complete(self, values: Values, model: Model, sample: Sample, scored: Views) -> None:
         loss, weight, values["ctc_loss"] = values["loss"], self.cfg.ctc_weight, 0.0
         if not weight:
             return
-        heads = [self.encoder_ctc_head(model, head.output, sample) for head in scored]
+        heads = [self.encoder_ctc_head(model, head.output, sample) for head in scored.scores]
         target, sizes = map(self.on_host, model.get_ctc_target(sample))
         how: Any = {"reduction": "none" if loss.dim() else "sum", "zero_infinity": True}
+        how["utterance_weight"] = scored.weights
         each = [
             linear_ctc_loss(x.features, x.weight, target, x.lengths, sizes, bias=x.bias, **how)
             for x in heads

@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
 import torch
 
 from ...functional import Terms
-from ...metrics import ModelValues, Statistic
+from ...metrics import MeanByGroup, ModelValues, Statistic
 from .. import Criterion, CriterionConfig, Model, Sample, Task
 from .._flags import BackendConfig, changed_flags, flag, read_flags, read_names
 from ..terms import (
@@ -25,6 +25,7 @@ from ..terms import (
     Values,
     Views,
 )
+from .weighted_data import DataConfig, build_corpora, data_settings
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +38,13 @@ def loss_terms(default: str | None, terms: TermTable = TERMS) -> Any:
 
 @dataclass
 class LikelihoodConfig(
-    ModelLossesConfig, DistillConfig, RDropConfig, R3FConfig, BackendConfig, CriterionConfig
+    ModelLossesConfig,
+    DistillConfig,
+    RDropConfig,
+    R3FConfig,
+    DataConfig,
+    BackendConfig,
+    CriterionConfig,
 ):
     loss_terms: Any = loss_terms(None)
 
@@ -92,6 +99,13 @@ class Likelihood(Criterion):
         two_passes = self.reads_output and bool(self.terms.keys() & {"r3f", "rdrop"})
         self.dynamic_graph |= two_passes or "model" in self.terms
         self._may_warn = "model" not in self.terms
+        self.data_flags = data_settings(cfg, task)
+        self.is_weighted = bool(self.data_flags.keys() - {"report_by_corpus"})
+        if self.data_flags:
+            self.corpora = build_corpora(self.data_flags, cfg, task)
+        if "report_by_corpus" in self.data_flags:
+            by_corpus = MeanByGroup("nll_loss", self.corpora.names, bits=True)
+            self.statistics = (*self.statistics, by_corpus)
 
     def run(self, model: Model, sample: Sample, passes: Passes) -> Views:
         raise NotImplementedError
@@ -111,7 +125,7 @@ class Likelihood(Criterion):
         """What `compute` returns, with the unweighted sums `kl` and `teacher_kl`."""
         raise NotImplementedError
 
-    def complete(self, values: Values, model: Model, sample: Sample, scored: Sequence[Any]) -> None:
+    def complete(self, values: Values, model: Model, sample: Sample, scored: Views) -> None:
         """Add a loss over whole sentences, which no term changes, for each `scored` view."""
 
     def compute(self, model: Model, sample: Sample, reduction: str = "sum") -> Values:
@@ -123,12 +137,16 @@ class Likelihood(Criterion):
         with torch.no_grad():
             teachers = [self.run_teacher(teacher, sample) for teacher in passes.teachers]
         views = self.run(model, sample, passes)
+        if self.is_weighted and model.training and not self.step.is_dummy_batch:
+            views = replace(views, weights=self.corpora.weights(sample))
         for term in active:
             weights = term.weigh(weights, views)
         values = self.score(model, sample, views, teachers, weights, reduction)
         for term in active:
             values.update(term.report(values, weights, views))
-        self.complete(values, model, sample, views.scores[: weights.scored_views])
+        self.complete(
+            values, model, sample, replace(views, scores=views.scores[: weights.scored_views])
+        )
         if self._may_warn and ModelLosses.are_supplied(model, views.output):
             self._may_warn = False
             logger.warning(

@@ -58,9 +58,9 @@ class SmoothedTokens(Tokens):
             values.update(n_correct=result.correct, total=result.count * terms.scored_views)
         if cfg.subtract_target_entropy:
             share = (1 - terms.teacher_weight) * terms.scored_views
-            # A dropped position's loss is 0, and any other's is at least the entropy.
-            kept = (head.target != self.padding_idx) & (loss != 0) if loss.dim() else result.kept
-            values["loss"] = loss - share * _target_entropy(cfg, head.vocab_size) * kept
+            kept = result.weight_by_position()
+            entropy = share * _target_entropy(cfg, head.vocab_size)
+            values["loss"] = loss - entropy * (kept if loss.dim() else kept.sum())
         return values
 
     def compute_unreduced(self, model: Model, sample: Sample) -> Values:

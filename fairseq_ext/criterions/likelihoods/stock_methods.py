@@ -25,7 +25,7 @@ def _overrides(criterion: Tokens, base: type, *names: str) -> bool:
 def _refuse_what_stock_lacks(criterion: Tokens) -> None:
     names = ("z_loss", "drop_worst_ratio", "subtract_target_entropy")
     given = [name for name in names if getattr(criterion.cfg, name, None)]
-    for name in given + ["loss_terms"] * bool(criterion.terms):
+    for name in [*given, *criterion.data_flags] + ["loss_terms"] * bool(criterion.terms):
         raise ValueError(
             f"--{name.replace('_', '-')} does not work with a task or a subclass that uses "
             "compute_loss; leave it out"

@@ -88,6 +88,7 @@ class Tokens(Likelihood):
             terms=terms,
             teachers=teachers,
             drop_worst_ratio=ratio,
+            position_weight=None if views.weights is None else head.per_position(views.weights),
             reduction=reduction,
             **self.loss_options,
         )
@@ -95,12 +96,18 @@ class Tokens(Likelihood):
         if ratio:
             # Sentences count by the share of tokens that is kept, so the loss keeps its scale.
             size = size * result.kept / max(1, head.ntokens) if self.sentence_avg else result.kept
-        values = {"loss": result.loss, "kl": result.kl, "teacher_kl": result.teacher_kl}
+        values: Values = {"loss": result.loss, "kl": result.kl, "teacher_kl": result.teacher_kl}
+        if "report_by_corpus" in self.data_flags:
+            values["nll_loss_by_group"] = (
+                result.nll_by_position() / terms.scored_views,
+                head.target != self.padding_idx,
+                head.per_position(self.corpora.of(sample)),
+            )
         return {**values, "sample_size": size, **self.describe(sample, head, result, terms)}
 
     def describe(self, sample: Sample, head: Head, result: ObjectiveOutput, terms: Terms) -> Values:
         """The rest of the stock criterion's log."""
-        differs = self.sentence_avg or self.terms or self.cfg.drop_worst_ratio
+        differs = self.sentence_avg or self.terms or self.data_flags or self.cfg.drop_worst_ratio
         return nll_loss(result, terms, head.ntokens, sample["ntokens"]) if differs else {}
 
     def compute_unreduced(self, model: Model, sample: Sample) -> Values:

@@ -44,6 +44,8 @@ class Views:
     reading: Any
     """What `Passes.read` returned."""
     size_per_sentence: float = 1.0
+    weights: Any = None
+    """Each sentence's, `[B]`, if the data is weighted."""
 
 
 class Term:

@@ -116,6 +116,11 @@ class Positions:
     shard: VocabShard | None
     weights: Tensor | None
 
+    def spread(self, values: Tensor) -> Tensor:
+        """From one value per visited position to `shape`, with 0 at the others."""
+        everywhere = values.new_zeros(self.shape.numel()).index_copy(0, self.index, values)
+        return everywhere.view(self.shape)
+
 
 def locate(
     projection: Projection,
@@ -188,8 +193,7 @@ def reduce(values: Stats, positions: Positions, reduction: str, kept: int | None
     """
     loss, index = values["loss"], positions.index
     if reduction == "none":
-        loss = loss.new_zeros(positions.shape.numel()).index_copy(0, index, loss)
-        loss = loss.view(positions.shape)
+        loss = positions.spread(loss)
     elif loss.dim():
         loss = loss.sum()
     if reduction == "mean":

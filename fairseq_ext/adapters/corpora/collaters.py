@@ -1,0 +1,78 @@
+"""Stand-ins for a dataset's `collater`, which add each row's corpus and weight to its batch.
+
+They run in the data loader, and are classes since its workers may get them by pickle.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from fairseq.data import BaseWrapperDataset
+
+CORPUS, WEIGHT = "fairseq_ext_corpus", "fairseq_ext_weight"
+
+
+class Table(NamedTuple):
+    """For each part of a dataset, its place among all corpora and its weight; and each line's."""
+
+    places: np.ndarray
+    weights: np.ndarray
+    line_weights: np.ndarray | None = None
+
+    def mark(self, batch: Any, part: np.ndarray, line: np.ndarray | None = None) -> Any:
+        weights = self.weights[part]
+        weights = weights if self.line_weights is None else weights * self.line_weights[line]
+        # In fp64, since the trainer rounds a batch's fp32 tensors to half precision.
+        weights = torch.from_numpy(weights.astype(np.float64))
+        return {**batch, CORPUS: torch.from_numpy(self.places[part]), WEIGHT: weights}
+
+
+class ById:
+    """For a dataset whose ids say where a row is from, or whose rows are all of one part."""
+
+    def __init__(self, dataset: Any, table: Table, locate: Callable[..., Any] | None) -> None:
+        self.dataset, self._table, self._locate = dataset, table, locate
+
+    def _collate(self, items: Sequence[Any], **options: Any) -> Any:
+        return type(self.dataset).collater(self.dataset, items, **options)
+
+    def __call__(self, items: Sequence[Any], **options: Any) -> Any:
+        if not (batch := self._collate(items, **options)):
+            return batch
+        ids = batch["id"].numpy()
+        return self._table.mark(batch, *(self._locate(ids) if self._locate else (ids * 0, ids)))
+
+
+class ByPart(ById):
+    """For a mix of language pairs, each of whose ids start from 0."""
+
+    def __call__(self, items: Sequence[Any], **options: Any) -> Any:
+        if not items:
+            return self._collate(items, **options)
+        numbered = isinstance(items[0], tuple)
+        parts, own = zip(*(items if numbered else ((x[CORPUS], x) for x in items)), strict=True)
+        # The collater sorts the rows. With their places for ids, it says how.
+        placed = [{**item, "id": place} for place, item in enumerate(own)]
+        batch = self._collate(
+            list(zip(parts, placed, strict=True)) if numbered else placed, **options
+        )
+        order = batch["id"].numpy()
+        batch["id"] = torch.tensor([item["id"] for item in own], device="cpu")[batch["id"]]
+        return self._table.mark(batch, np.array(parts)[order])
+
+
+class Numbered(BaseWrapperDataset):
+    """A part of a `ConcatDataset`, whose items would not say which it is."""
+
+    def __init__(self, dataset: Any, part: int) -> None:
+        super().__init__(dataset)
+        self._part = part
+
+    def __getitem__(self, index: int) -> Any:
+        return {**self.dataset[index], CORPUS: self._part}
+
+    def collater(self, samples: Sequence[Any], **options: Any) -> Any:
+        return self.dataset.collater(samples, **options)
