@@ -21,6 +21,7 @@ from benchmarks import (
     speech,
     startup,
     training,
+    weighted,
     whole_runs,
 )
 
@@ -33,6 +34,7 @@ BENCHMARKS: dict[str, tuple[Callable[..., str], str | None]] = {
     "rdrop": (heads.rdrop, None),
     "distillation": (heads.distillation, None),
     "all-terms": (heads.all_terms, None),
+    "weights": (weighted.head, None),
     "start-up": (startup.hook, None),
     "profile": (heads.profile, None),
     "scaling": (heads.scaling, None),
@@ -49,6 +51,7 @@ BENCHMARKS: dict[str, tuple[Callable[..., str], str | None]] = {
     "masked-lm": (whole_runs.masked_lm, "multi30k"),
     "fp16": (training.fp16_curves, "multi30k"),
     "statistics": (overhead.running_statistics, "multi30k"),
+    "by-corpus": (weighted.report_by_corpus, "multi30k"),
     "drop-worst": (training.drop_worst, "multi30k"),
     "objectives": (training.objectives, "multi30k"),
     "retrieval": (contrastive.retrieval, "multi30k"),

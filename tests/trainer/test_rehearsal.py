@@ -23,6 +23,7 @@ STOCK = {
 }
 TERMS = "--loss-terms r3f,rdrop,distill --rdrop-alpha 1 --teacher-path {teacher}"
 OPTIONS = "--drop-worst-ratio 0.2 --z-loss 1e-4 --report-accuracy --ignore-prefix-size 1"
+OPTIONS += " --corpus-weights train=0.5 --report-by-corpus --subtract-target-entropy"
 
 
 def rehearse(edit=None):
@@ -94,19 +95,24 @@ def test_a_criterion(job, tmp_path, name):
         (f"fused_{SMOOTHED}_with_ctc", "--loss-terms r3f --loss-backend torch"),
         (
             "fused_ctc",
-            "--loss-terms cr_ctc,inter_ctc,r3f --inter-ctc-layers 1 --loss-backend torch",
+            "--loss-terms cr_ctc,inter_ctc,r3f --inter-ctc-layers 1 --loss-backend torch {weights}",
         ),
-        ("fused_masked_lm", "--loss-terms r3f,rdrop --rdrop-alpha 1 --loss-backend torch"),
+        (
+            "fused_masked_lm",
+            "--loss-terms r3f,rdrop --rdrop-alpha 1 --loss-backend torch {weights}",
+        ),
         (
             "sentence_prediction_r3f",
-            "--focal-gamma 2 --class-weights balanced --loss-backend torch",
+            "--focal-gamma 2 --class-weights balanced --loss-backend torch {weights}",
         ),
     ],
     ids=["everything", "kernels", "model", "speech", "ctc", "masked", "classes"],
 )
 @pytest.mark.sampled("everything|kernels|speech|ctc")
 def test_the_terms(job, teacher, tmp_path, name, flags):
-    assert_waits_no_more_than_stock(job, name, tmp_path, flags.format(teacher=teacher))
+    (tmp_path / "w").write_text("2\n" * {"fused_ctc": 6, "fused_masked_lm": 40}.get(name, 100))
+    flags = flags.format(teacher=teacher, weights=f"--sentence-weights {tmp_path}/w")
+    assert_waits_no_more_than_stock(job, name, tmp_path, flags)
 
 
 @pytest.mark.parametrize("name", ["contrastive", f"fused_{SMOOTHED}", "sentence_prediction_r3f"])
