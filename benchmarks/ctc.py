@@ -2,43 +2,53 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from benchmarks.harness import Step, compare
-from benchmarks.report import table
+from benchmarks.harness import compare
+from benchmarks.report import OURS, table
 from fairseq_ext.functional import linear_ctc_loss
 
-UTTERANCES, FRAMES, DIM, LABELS = 16, 500, 512, 40
+USUAL = (16, 500, 512, 40)
+"""Utterances, frames, D and labels."""
 
 
-def _steps(classes: int) -> dict[str, Step]:
-    shapes = ((UTTERANCES, FRAMES, DIM), (classes, DIM), (classes,))
-    hidden, weight, bias = tensors = [(torch.randn(x) / 4).requires_grad_() for x in shapes]
-    batch = (
-        torch.randint(1, classes, (UTTERANCES, LABELS)),
-        torch.full((UTTERANCES,), FRAMES),
-        torch.full((UTTERANCES,), LABELS),
-    )
+def steps(
+    classes: int,
+    sizes: tuple[int, ...] = USUAL,
+    device: str = "cpu",
+    dtype: torch.dtype = torch.float32,
+) -> dict[str, Callable[[], Sequence[Tensor]]]:
+    """Each gives the gradients, of inputs that are the same in every dtype."""
+    (utterances, frames, dim, labels), generator = sizes, torch.Generator().manual_seed(0)
+    shapes = ((utterances, frames, dim), (classes, dim), (classes,))
+    drawn = (torch.randn(shape, generator=generator).div(4).bfloat16() for shape in shapes)
+    hidden, weight, bias = tensors = [x.to(device, dtype).requires_grad_() for x in drawn]
+    target = torch.randint(1, classes, (utterances, labels), generator=generator)
+    lengths = torch.full((utterances,), frames), torch.full((utterances,), labels)
     time_first = hidden.detach().transpose(0, 1).contiguous().requires_grad_()
 
-    def stock() -> object:
+    def stock() -> Sequence[Tensor]:
         log_probs = F.linear(time_first, weight, bias).float().log_softmax(-1)
-        loss = F.ctc_loss(log_probs, *batch, reduction="sum")
+        loss = F.ctc_loss(log_probs, target.to(device), *lengths, reduction="sum")
         del log_probs
-        return torch.autograd.grad(loss, [time_first, weight, bias])
+        first, *others = torch.autograd.grad(loss, [time_first, weight, bias])
+        return first.transpose(0, 1), *others
 
-    def ours() -> object:
-        loss = linear_ctc_loss(hidden, weight, *batch, bias=bias, reduction="sum").loss
+    def ours() -> Sequence[Tensor]:
+        loss = linear_ctc_loss(hidden, weight, target, *lengths, bias=bias, reduction="sum").loss
         return torch.autograd.grad(loss, tensors)
 
-    return {"stock": stock, "ours": ours}
+    return {"stock fairseq": stock, OURS: ours}
 
 
 def head() -> str:
     rows = []
     for classes in (32, 500, 1000, 2000, 10000):
-        stock, ours = compare(_steps(classes)).values()
+        stock, ours = compare(steps(classes)).values()
         rows.append(
             [
                 f"{classes:,}",

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks import contenders
+from benchmarks import contenders, ctc
 from benchmarks.contenders import HEADS, Loss, Problem, step_of
 from benchmarks.harness import Step, compare
 from benchmarks.peers import installed_peers
@@ -169,6 +169,21 @@ def time_updates(race: Race, model: str) -> None:
     race.run(f"Whole updates of fairseq's trainer: `{flags}`", steps, {})
 
 
+def check_ctc(race: Race, classes: int, sizes: tuple[int, ...], device: str) -> bool:
+    """In fp16: the gradients against fp32, and then the time."""
+    exact = ctc.steps(classes, sizes, device)["stock fairseq"]()
+    steps = ctc.steps(classes, sizes, device, torch.float16)
+    theirs, ours = (
+        max(float((x - y).abs().max() / y.abs().max()) for x, y in zip(step(), exact, strict=True))
+        for step in steps.values()
+    )
+    # torch's fp32 alignment is itself off by about a thousandth over hundreds of frames.
+    right = ours <= theirs + 5 * ALLOWANCE[torch.float16]
+    print(f"\nCTC's largest error: {ours:.1e} {'ok' if right else 'FAIL'}; stock's {theirs:.1e}")
+    race.run(f"CTC, V {classes}, fp16", steps, {})
+    return right
+
+
 def main(words: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=8192, help="of the second, large problem")
@@ -209,6 +224,8 @@ def main(words: Sequence[str] | None = None) -> None:
     for name, dtype in itertools.product(("R3F", "distillation"), dtypes):
         time_head(race, name, replace(usual, dtype=dtype), {})
     time_head(race, "cross-entropy", replace(odd, tokens=usual.tokens), {})
+    if not check_ctc(race, *((37, (2, 9, 16, 3)) if args.rehearse else (10000, ctc.USUAL)), device):
+        raise SystemExit("the tiled CTC failed: train with --criterion ctc")
     time_updates(race, model)
     print(f"Not installed: {'; '.join(absent)}." if absent else "")
     print(f"The check took {time.monotonic() - started:.0f} s.")

@@ -9,8 +9,13 @@ import torch.nn.functional as F
 
 from fairseq_ext.testing import check_criterion
 from tests.support import faulty, warm  # noqa: F401
-from tests.support.commands import NO_CASE, TRANSFORMER, execute
+from tests.support.commands import DECODER, ENCODER, NO_CASE, TRANSFORMER, execute
 from tests.support.models import LANGUAGE_MODEL, MASKED_LM
+
+ROUND_ROBIN = (
+    "--task multilingual_translation --lang-pairs src-tgt --arch multilingual_transformer "
+)
+ROUND_ROBIN += f"{ENCODER} {DECODER}"
 
 
 def formula(model, sample):
@@ -69,6 +74,7 @@ def test_a_sound_criterion_passes_on_two_ranks():
         ({"name": "unheard_of"}, "invalid choice: 'unheard_of'.*give user_dir"),
         ({"flags": "--no-such-flag"}, "unrecognized arguments: --no-such-flag"),
         ({"skip": ["pad"]}, "skip names 'pad', which is no rule; choose from sample, fused"),
+        ({"model": ROUND_ROBIN}, "does not hand its batches to the criterion"),
         ({"ranks": 3}, "ranks must be 1 or 2"),
     ],
 )

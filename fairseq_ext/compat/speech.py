@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import re
 import sys
 import warnings
 from functools import wraps
@@ -55,7 +56,8 @@ def start_kenlm_decoder(module: ModuleType) -> bool:
 
     @wraps(init)
     def init_with_decoder(self: Any, cfg: Any, *args: Any, **options: Any) -> None:
-        if cfg.wer_kenlm_model or cfg.wer_args:
+        # A tuple, as text, whose first item is the model.
+        if cfg.wer_kenlm_model or re.match(r"[\s(\[]*['\"][^'\"]", cfg.wer_args or ""):
             _load_kenlm_decoder()
         init(self, cfg, *args, **options)
 

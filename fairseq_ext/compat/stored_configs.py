@@ -58,6 +58,9 @@ def tolerate_lost_keys(module: ModuleType) -> bool:
 
     @wraps(upgrade)
     def upgrade_and_note(state: Any) -> Any:
+        args = state.get("args")
+        if getattr(args, "arch", None) in _RECOGNISERS and args.task == "audio_pretraining":
+            args.task = "audio_finetuning"
         state, first, tasks = upgrade(state), not _lost, sys.modules["fairseq.tasks"]
         # A config that cannot be read is for fairseq to report, if it ever reads it.
         with suppress(Exception):

@@ -74,7 +74,7 @@ class Criterion(OverridableNames, FairseqCriterion):
         self._hooks = hooks = TrainerHooks(self._reporter)
         self._layout = BatchLayout()
         self._heads = HeadReader(task, self._layout)
-        self._ctc = CtcReader(task, self._layout)
+        self._ctc_reader = CtcReader(task, self._layout)
         self._speech = SpeechReader()
         if cfg.running_statistics:
             hooks.monitor = Monitor(cfg.running_keys, cfg.running_window, hooks).run
@@ -168,7 +168,7 @@ class Criterion(OverridableNames, FairseqCriterion):
             read: as for `head`.
         """
         check_choice("views", str(views), ("1", "2"))
-        return self._ctc(
+        return self._ctc_reader(
             model,
             sample,
             views=views,

@@ -246,7 +246,7 @@ def linear_ctc_loss(
         zero_infinity: an utterance that cannot be aligned adds 0, and not inf.
         utterance_weight: `[B]`, a factor of each utterance's loss. It gets no gradient.
 
-    Give `target` and the lengths on the CPU, and it does not wait for the device to read them.
+    `target` and the lengths are read on the host, so giving them on the CPU spares a wait.
 
     >>> import torch
     >>> hidden, weight, target = torch.ones(1, 2, 8), torch.zeros(2, 8), torch.tensor([[1]])

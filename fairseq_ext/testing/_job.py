@@ -93,7 +93,13 @@ class Job:
         self.criterion()  # it may have the data marked as it is loaded
         self.task.load_dataset(self.cfg.dataset.train_subset, combine=True, epoch=1)
         self.dataset = self.task.dataset(self.cfg.dataset.train_subset)
+        self.dataset.ordered_indices()  # some have no items until then
         self.items = [self.dataset[row] for row in range(min(len(_LENGTHS), len(self.dataset)))]
+        if "net_input" not in self.batch():
+            raise ValueError(
+                f"{type(self.task).__name__} does not hand its batches to the criterion as they "
+                "are; check the criterion under a task that does, such as translation"
+            )
 
     def criterion(self) -> Any:
         """A new one each time, so that no state or noise carries over."""

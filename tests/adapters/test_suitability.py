@@ -23,7 +23,7 @@ def test_non_autoregressive_and_ctc_models(data, criterion):
     _, model, ours, sample = build(data, f"{flags} --criterion {criterion}")
     with pytest.raises(ValueError, match=r"is non-autoregressive; use --criterion nat_loss$"):
         ours(model, sample)
-    with pytest.raises(ValueError, match=r"Wav2VecCtc is a CTC model; use --criterion ctc$"):
+    with pytest.raises(ValueError, match=r"Wav2VecCtc is a CTC model; use --criterion fused_ctc$"):
         ours(Wav2VecCtc(Wav2Vec2CtcConfig(), torch.nn.Identity()), sample)
 
 
@@ -31,7 +31,9 @@ def test_non_autoregressive_and_ctc_models(data, criterion):
 def test_a_model_of_the_users_own_with_other_positions(data, criterion):
     _, model, ours, sample = build(data, f"{TRANSFORMER} --criterion {criterion}")
     sample["target"] = sample["target"][:, :3]
-    with pytest.raises(ValueError, match=r"target of shape \(5, 3\); use --criterion ctc for CTC"):
+    with pytest.raises(
+        ValueError, match=r"target of shape \(5, 3\); use --criterion fused_ctc for CTC"
+    ):
         ours(model, sample)
 
 

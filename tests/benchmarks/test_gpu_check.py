@@ -16,8 +16,8 @@ pytestmark = pytest.mark.skipif(not INTERPRETED, reason="with a GPU, run make gp
 def test_the_rehearsal_prints_every_table():
     (outcome,) = outcomes = launch(gpu_check.main, ["--rehearse", "--no-peers"])
     assert_success(outcomes)
-    assert outcome.output.count(" ok") == 17 and "FAIL" not in outcome.output
-    assert outcome.output.count(f"| {OURS} |") == 10 and "Error:" not in outcome.output
+    assert outcome.output.count(" ok") == 18 and "FAIL" not in outcome.output
+    assert outcome.output.count(f"| {OURS} |") == 11 and "Error:" not in outcome.output
 
 
 def test_a_wrong_kernel_fails_the_parity_check(monkeypatch, capsys):

@@ -1,5 +1,6 @@
 """Repairs for speech recognition: each works with it, and fails in the known way without it."""
 
+import copy
 import shutil
 from importlib.util import find_spec
 
@@ -8,6 +9,7 @@ import torch
 
 from fairseq_ext.compat import SWITCH
 from tests.support.commands import NO_CASE, ON_MAIN, USER_DIR, execute, run, train
+from tests.support.models import build, parsed
 from tests.support.recognisers import fine_tuning
 
 needs_flashlight = pytest.mark.skipif(not find_spec("flashlight"), reason="needs flashlight-text")
@@ -54,6 +56,20 @@ def test_an_older_checkpoint_loads_with_one_warning(data, imported_ctc, tmp_path
     assert "Key 'eval_wer' not in 'AudioPretrainingConfig'" in failed.log
 
 
+def test_a_recogniser_from_before_hydra_loads(data, recogniser, tmp_path):
+    flags = f"{recogniser('wav2vec')} --criterion ctc"
+    args, model = copy.copy(parsed(data, flags)), build(data, flags).model
+    args.task = "audio_pretraining"
+    history = [
+        {"criterion_name": "", "optimizer_name": "", "lr_scheduler_state": {}, "num_updates": 0}
+    ]
+    state = {"args": args, "model": model.state_dict(), "optimizer_history": history}
+    torch.save({**state, "extra_state": {}}, tmp_path / "old.pt")
+    assert run("validate", f"{data}/audio --path {tmp_path}/old.pt {VALIDATE}").column(
+        "uer", "valid"
+    )[-1]
+
+
 def test_a_fine_tuned_checkpoint_serves_as_w2v_path(data, imported_ctc, tmp_path):
     model = f"{fine_tuning('pre-norm', imported_ctc[1])} --layerdrop 0.25"
     flags = "--criterion ctc --max-update 1 --lr 0"
@@ -80,8 +96,9 @@ def language_model(tmp_path_factory):
 
 @needs_flashlight
 def test_validation_decodes_with_a_language_model(data, imported_ctc, language_model, tmp_path):
-    def validate(name, **how):
-        settings = dict(zip(("wer_kenlm_model", "wer_lexicon"), map(str, language_model)))
+    apart = dict(zip(("wer_kenlm_model", "wer_lexicon"), map(str, language_model)))
+
+    def validate(name, settings=apart, **how):
         change = lambda cfg: cfg["criterion"].update(settings, _name=name)  # noqa: E731
         path = changed(imported_ctc[1], tmp_path / "model.pt", change)
         return run(
@@ -90,6 +107,8 @@ def test_validation_decodes_with_a_language_model(data, imported_ctc, language_m
 
     stock, ours = (validate(name).records("valid")[-1] for name in ("ctc", "fused_ctc"))
     assert stock["wer"] == ours["wer"] != ours["raw_wer"] == stock["raw_wer"]
+    as_tuple = {"wer_args": str((*map(str, language_model), 2, -1))}
+    assert validate("fused_ctc", as_tuple).column("wer", "valid")[-1] == stock["wer"]
     assert "No module named 'examples" in validate("ctc", **without("kenlm-decoder")).log
 
 

@@ -142,7 +142,9 @@ class CtcReader:
         layers: Sequence[int],
         read: Callable[[Any], Any] | None,
     ) -> CtcHead:
-        classes, states, given = len(self._task.target_dictionary), [], {}  # type: ignore[var-annotated]
+        classes = len(self._task.target_dictionary)
+        states: list[Tensor] = []
+        given: dict[str, Any] = {}
 
         @contextmanager
         def watched() -> Iterator[Mapping[str, Any]]:
@@ -150,10 +152,11 @@ class CtcReader:
                 given.update(net_input)
                 yield net_input
 
-        linear = (module for module in model.modules() if isinstance(module, nn.Linear))
-        projection = next((x for x in reversed([*linear]) if x.out_features == classes), None)
+        fuse, projection = classes >= FEWEST_FUSED_CLASSES, None
+        if fuse or layers:
+            linear = [module for module in model.modules() if isinstance(module, nn.Linear)]
+            projection = next((x for x in reversed(linear) if x.out_features == classes), None)
         wanted = Wanted(False, False, read, projection, partial(_log_probs, model))
-        fuse = classes >= FEWEST_FUSED_CLASSES
         run = self._output_layer(model, sample, watched, wanted, fuse=fuse)
         lengths = _lengths(model, given, run.output, run.features)
         if run.features.dim() != 3 or run.features.shape[1] != len(lengths):
