@@ -74,6 +74,7 @@ REPAIRS = (
     Repair("score-sacrebleu", ("fairseq_cli.score",), tasks.score_lines),
     Repair("score-sentences", ("fairseq.scoring.bleu",), tasks.accept_bare_indices),
     Repair("last-batch", ("fairseq.data.data_utils",), git_main.keep_last_batch),
+    Repair("hubert-ctc", ("fairseq.models.hubert.hubert_asr",), git_main.build_hubert_ctc),
     Repair("torchrun-variables", ("fairseq.distributed.utils",), git_main.obey_torchrun),
     Repair("local-rank", ("fairseq.options",), distributed.accept_local_rank),
     Repair("ddp-on-cpu", (distributed.DDP_MODULE,), distributed.allow_ddp_on_cpu),

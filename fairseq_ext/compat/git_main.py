@@ -51,3 +51,22 @@ def obey_torchrun(module: ModuleType) -> bool:
 
     vars(module)["infer_init_method"] = infer_init_method
     return True
+
+
+def build_hubert_ctc(module: ModuleType) -> bool:
+    """Its encoder reads `autoregressive`, which only the config of `hubert_seq2seq` has."""
+    build = module.HubertCtc.build_model.__func__
+    if not source_has(module.HubertEncoder, "cfg.autoregressive"):
+        return False
+
+    @wraps(build)
+    def build_model(cls: type, cfg: Any, task: Any) -> Any:
+        from omegaconf import OmegaConf, open_dict
+
+        if OmegaConf.is_config(cfg) and "autoregressive" not in cfg:
+            with open_dict(cfg):
+                cfg.autoregressive = False
+        return build(cls, cfg, task)
+
+    module.HubertCtc.build_model = classmethod(build_model)
+    return True

@@ -2,13 +2,14 @@
 
 import copy
 import shutil
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
 import torch
 
 from fairseq_ext.compat import SWITCH
-from tests.support.commands import NO_CASE, ON_MAIN, USER_DIR, execute, run, train
+from tests.support.commands import NO_CASE, ON_MAIN, USER_DIR, execute, main_only, run, train
 from tests.support.models import build, parsed
 from tests.support.recognisers import fine_tuning
 
@@ -37,6 +38,13 @@ def test_stock_ctc_validates_on_two_ranks(data, imported_ctc):
     assert one["wer"] > 0 and [two[x] for x in ("wer", "uer")] == [one[x] for x in ("wer", "uer")]
     failed = run("validate", flags, ranks=2, timeout=30, **without("empty-validation"))
     assert "KeyError: 'net_input'" in failed.outcomes[1].output
+
+
+@main_only
+def test_hubert_ctc_is_built(data, recogniser, tmp_path):
+    fit = partial(train, data / "audio", tmp_path, "--criterion ctc --max-update 1 --no-save")
+    assert fit(model=recogniser("hubert")).column("loss")
+    assert "'autoregressive' not in" in fit(model=recogniser("hubert"), **without("hubert-ctc")).log
 
 
 def as_in_2020(cfg):

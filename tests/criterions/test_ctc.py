@@ -4,6 +4,7 @@ import copy
 import logging
 import math
 import shutil
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -31,7 +32,10 @@ both_paths = pytest.mark.parametrize("labels", ["ltr", "big"])
 def seeded(function, *args, seed=0):
     torch.manual_seed(seed)
     np.random.seed(seed)
-    return function(*args)
+    # fairseq's main branch draws each mask from a new generator.
+    make = np.random.default_rng
+    with patch("numpy.random.default_rng", lambda _: make(np.random.randint(2**31))):
+        return function(*args)
 
 
 def assert_is_stock(data, flags, change=lambda model: None):

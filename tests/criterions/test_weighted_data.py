@@ -9,6 +9,7 @@ import pytest
 import torch
 from fairseq import options, tasks
 
+from fairseq_ext.classification.prepare import prepare
 from fairseq_ext.compat import SWITCH
 from tests.support import models
 from tests.support.catalogue import JOBS
@@ -31,7 +32,7 @@ from tests.support.models import (
     logged,
 )
 from tests.support.references import Operations, token_losses
-from tests.support.tables import CLASSIFIER
+from tests.support.tables import CLASSIFIER, labelled_rows, write_csv
 
 SMOOTHED = "--criterion fused_label_smoothed_cross_entropy --label-smoothing 0.1"
 TWO_VIEWS = "--loss-terms r3f,rdrop --rdrop-alpha 2 --r3f-normalize token --eps 0"
@@ -127,6 +128,22 @@ def test_masked_positions_get_their_sentences_weight(data, tmp_path):
     _, model, criterion, sample = build(data, flags)
     each = token_losses(model(**sample["net_input"])[0], sample["target"], ignore=1).sum(1)
     assert_same_loss(criterion(model, sample)[0], each @ weight_of(sample["id"]), model)
+
+
+def test_regression_under_two_views(tmp_path):
+    rows = [(text, len(label) / 4) for text, label in labelled_rows(20, 0)]
+    table = write_csv(tmp_path / "rows.csv", rows, ("text", "score"))
+    prepare({"train": table, "valid": table}, tmp_path / "data", regression=True)
+    flags = f"{CLASSIFIER} --num-classes 1 --criterion sentence_prediction_r3f --regression-target"
+    flags += f" --loss-terms rdrop --rdrop-alpha 6 --dropout 0.5 {write_weights(tmp_path, 20)}"
+    _, model, criterion, sample = build(tmp_path / "data", flags)
+    outputs = []
+    head = model.classification_heads["sentence_classification_head"]
+    head.register_forward_hook(lambda _, __, output: outputs.append(1e3 * output) or outputs[-1])
+    loss = criterion(model, sample)[0]
+    (a, b), target = outputs[0].view(-1, 2).T, sample["target"].flatten()
+    each = (a - target).square() + (b - target).square() + 3 * (a - b).square()
+    assert loss.item() == pytest.approx((each @ weight_of(sample["id"])).item(), rel=1e-5)
 
 
 def test_weights_cost_no_product_and_the_log_no_wait(shards, tmp_path):
