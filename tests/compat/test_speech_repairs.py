@@ -122,6 +122,7 @@ def test_validation_decodes_with_a_language_model(data, imported_ctc, language_m
 
 @needs_flashlight
 @pytest.mark.sampled(NO_CASE)
+@pytest.mark.skipif(ON_MAIN, reason="its script cannot write its results")
 def test_the_manuals_command_starts_fairseqs_decoder(data, imported_ctc, language_model, tmp_path):
     from tests.test_docs import blocks
 

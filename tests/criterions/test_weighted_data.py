@@ -3,6 +3,7 @@
 import math
 import pickle
 import shutil
+import weakref
 from functools import partial
 
 import pytest
@@ -190,6 +191,17 @@ def test_ranks_filtering_and_a_resume_change_nothing(shards, tmp_path):
     for key in ("nll_loss_train", "nll_loss_train1"):
         assert two.column(key, "train") == pytest.approx(one.column(key, "train"), abs=1.1e-3)
     assert two.column("nll_loss_valid", "valid") == two.column("nll_loss", "valid")
+
+
+def test_data_that_is_loaded_again_is_marked_and_the_old_is_freed(data):
+    flags = f"{TRANSFORMER} {SMOOTHED} {TWO_VIEWS} --corpus-weights train=3 --report-by-corpus"
+    task, model, criterion, _ = build(data, flags)
+    old = weakref.ref(task.dataset("train"))
+    task.load_dataset("train", epoch=2)
+    assert old() is None
+    batch = task.dataset("train").collater([task.dataset("train")[7]])
+    log = logged(criterion, criterion(model, batch)[2])
+    assert criterion.corpora.weights(batch) == 3 and log["nll_loss_train"] == log["nll_loss"]
 
 
 def test_shards_load_without_upsampling(shards, tmp_path):

@@ -67,10 +67,10 @@ class Corpora:
         return _entry(sample, CORPUS)
 
     def _load_and_mark(self, split: str, *args: Any, **kwargs: Any) -> Any:
-        before = self._task.datasets.get(split)
+        # A dataset and its collater refer to each other, which would keep an old shard in memory.
+        _unmark(self._task.datasets.get(split))
         result = self._load(split, *args, **kwargs)
-        if self._task.datasets.get(split) is not before:
-            self._mark(split)
+        self._mark(split)
         return result
 
     def _mark(self, split: str) -> None:
@@ -110,6 +110,13 @@ class Corpora:
             return Table(places, weights)
         by_line = read_weights(Path(self._file), lines, " with ".join(names))
         return Table(places, weights, by_line if kept is None else by_line[kept])
+
+
+def _unmark(dataset: Any) -> None:
+    zipped = isinstance(dataset, RoundRobinZipDatasets)
+    for part in dataset.datasets.values() if zipped else [dataset]:
+        if isinstance(getattr(part, "collater", None), ById):
+            del part.collater
 
 
 def _mark_pairs(dataset: Any, table: Table) -> None:
