@@ -79,6 +79,7 @@ def main() -> None:
     from transformers import AutoFeatureExtractor
 
     settings = {
+        "hydra.run.dir": work,
         "task.data": data,
         "task.normalize": AutoFeatureExtractor.from_pretrained(args.model).do_normalize,
         # The first gives the encoder, and the second the trained CTC head too.

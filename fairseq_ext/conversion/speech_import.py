@@ -142,7 +142,10 @@ def import_speech(name: str, config: Any, folder: Path, final: Path) -> None:
         cfg.task.data = str(final)
         cfg = _ctc_config(folder, cfg, config, audio)
     task = tasks.setup_task(cfg.task)
-    ours = task.build_model(cfg.model)
+    # What the source lacks stays as it is drawn here, so every import of it must draw the same.
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        ours = task.build_model(cfg.model)
     for source, target in parameter_pairs(family, theirs, ours):
         target.copy_(source)
     if rows:

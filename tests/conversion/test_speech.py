@@ -110,8 +110,14 @@ def test_an_import_is_fine_tuned_under_itself_and_exported(data, clips, kind, tm
     assert theirs == transcripts(trained, clips) != transcripts(checkpoint, clips)
 
 
-def test_a_missing_mask_embedding_is_named(tmp_path, caplog):
-    converted(tmp_path, "wav2vec2", "", mask_time_prob=0)
+def test_a_missing_mask_embedding_is_named_and_always_drawn_alike(tmp_path, caplog):
+    source, first = converted(tmp_path, "wav2vec2", "", mask_time_prob=0)
+    torch.manual_seed(5)
+    import_hf(str(source), tmp_path / "again")
+    weights = (
+        torch.load(x, weights_only=False)["model"] for x in (first, tmp_path / "again/model.pt")
+    )
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
     assert "no embedding for masked frames" in caplog.text
 
 
