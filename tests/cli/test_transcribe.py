@@ -7,7 +7,8 @@ import soundfile
 
 from examples.speech.run import transcribe_with_transformers
 from fairseq_ext.cli import main
-from tests.support.commands import run
+from tests.support.commands import run, train
+from tests.support.recognisers import fine_tuning, write_encoder
 
 
 @pytest.fixture
@@ -137,3 +138,14 @@ def test_an_input_is_not_overwritten(imported_ctc, data, capsys):
     manifest = str(data / "audio/test.tsv")
     assert main(["transcribe", str(imported_ctc[1]), "--input", manifest, "--output", manifest])
     assert "would overwrite" in capsys.readouterr().err
+
+
+def test_a_fine_tuned_hubert_needs_its_encoders_file(transcribe, data, tmp_path):
+    encoder = write_encoder(data, "hubert", tmp_path / "encoder.pt")
+    model, clips = fine_tuning("hubert", encoder), data / "audio/valid.tsv"
+    train(data / "audio", tmp_path, "--criterion fused_ctc --max-update 1", model=model)
+    checkpoint = tmp_path / "checkpoint_last.pt"
+    rows, printed = transcribe(clips, checkpoint=checkpoint)
+    assert len(rows) == 6 and "words of" in printed
+    encoder.unlink()
+    assert f"built from {encoder}, which does not" in transcribe(clips, checkpoint=checkpoint)[1]
