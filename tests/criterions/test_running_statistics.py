@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from statistics import fmean, median
 
 import pytest
@@ -34,6 +36,17 @@ def test_windows_are_right_and_survive_a_resume(data, tmp_path, ranks, stop):
     assert all(r["update_time"] > 0 and r["data_wait"] > 0 for r in records)
     peaks = [record["peak_mem_gb"] for record in records]
     assert peaks == sorted(peaks) and 0.05 < peaks[0] < 8
+
+
+@pytest.mark.slow
+def test_peak_memory_is_not_that_of_the_program_that_started_the_run():
+    script = (
+        "from fairseq_ext.adapters.trainer import peak_gigabytes as peak;"
+        "print(peak(None, {})); b'x' * 2**28; print(peak(None, {}))"
+    )
+    _held_by_the_launcher = b"x" * int(1.5 * 2**30)
+    first, later = map(float, subprocess.check_output([sys.executable, "-c", script]).split())
+    assert first < 1.5 and 0.1 < later - first < 0.3
 
 
 def test_time_left_follows_the_first_limit():

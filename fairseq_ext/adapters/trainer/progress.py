@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+import re
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 
@@ -36,6 +39,10 @@ def peak_gigabytes(trainer: Any, meters: Any) -> float:
         return trainer.cuda_env.total_memory_in_GB - meters["gb_free"].val
     if sys.platform == "win32":
         return 0.0
+    # Where Linux gives this figure, it beats getrusage's, which begins at the launcher's peak.
+    with suppress(OSError, IndexError):
+        status = Path("/proc/self/status").read_bytes()
+        return int(re.findall(rb"VmHWM:\s+(\d+)", status)[0]) / 2**20
     import resource
 
     unit = 1 if sys.platform == "darwin" else 1024
