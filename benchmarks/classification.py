@@ -15,6 +15,7 @@ import torch
 from benchmarks.harness import Step, compare
 from benchmarks.report import table
 from benchmarks.training import WORK
+from benchmarks.usage import usage_of
 from examples.classification.run import hold_out, prepare_and_train, write_table
 from examples.commands import USER_DIR, read_records, run
 from fairseq_ext.files.columns import Columns
@@ -103,13 +104,6 @@ def predict(banking77: Path) -> str:
     return table(["Contender", "Seconds", "Extra MB"], rows)
 
 
-# From a small process, since a program's peak memory starts at that of the one that started it.
-_USAGE = (
-    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
-    "x = resource.getrusage(resource.RUSAGE_CHILDREN); print(x.ru_utime + x.ru_stime, x.ru_maxrss)"
-)
-
-
 def prepare(banking77: Path) -> str:
     """A whole process, start-up included, on a million rows."""
     rows = rows_of(banking77, "train")
@@ -120,7 +114,6 @@ def prepare(banking77: Path) -> str:
         shutil.rmtree(output := SCRATCH / "million", ignore_errors=True)
         files = ["--train", str(large), "--valid", str(small), "--output", str(output)]
         program = str(Path(sys.executable).with_name("fairseq-ext"))
-        command = [sys.executable, "-c", _USAGE, program, "prepare", *files, *flags]
-        seconds, kilobytes = subprocess.check_output(command).split()[-2:]
-        results.append([name, f"{float(seconds):.0f}", int(kilobytes) // 1024])
+        _, usage = usage_of(partial(subprocess.check_output, [program, "prepare", *files, *flags]))
+        results.append([name, f"{usage.cpu_seconds:.0f}", f"{usage.peak_megabytes:.0f}"])
     return table(["Encoding", "CPU seconds", "Peak MB"], results)

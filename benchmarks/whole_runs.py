@@ -2,35 +2,28 @@
 
 from __future__ import annotations
 
-import resource
 import shutil
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 from benchmarks.report import table
 from benchmarks.training import FUSED, STOCK, WORK
+from benchmarks.usage import usage_of
 from examples.commands import read_records, run
 from examples.translation import pipeline
 
 _RUN = "--lr 1e-4 --max-update 4 --log-interval 1 --disable-validation --no-save --cpu"
 
 
-def _train(data: Path | None, options: str) -> tuple[list[float], float]:
-    """In a process of its own, whose one child's peak is then the run's."""
-    log = pipeline.train(data, WORK / "whole-run", options, _RUN)
-    speeds = [record["wps"] for record in read_records(log, "train_inner")[1:]]
-    return speeds, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
-
-
 def _compare(data: Path | None, options: str, stock: str, fused: str) -> str:
     speeds: dict[str, list[float]] = {stock: [], fused: []}
     peaks = dict.fromkeys(speeds, 0.0)
     for name in [stock, fused] * 2:
-        with ProcessPoolExecutor(1) as pool:
-            wps, peak = pool.submit(_train, data, f"{options} --criterion {name}").result()
-        speeds[name] += wps
-        peaks[name] = max(peaks[name], peak)
+        flags = f"{options} --criterion {name} {_RUN}"
+        log, usage = usage_of(partial(pipeline.train, data, WORK / "whole-run", flags))
+        speeds[name] += [record["wps"] for record in read_records(log, "train_inner")[1:]]
+        peaks[name] = max(peaks[name], usage.peak_megabytes)
     rows = [
         [
             f"`{name}`",
