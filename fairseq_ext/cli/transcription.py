@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from pathlib import Path
 from typing import Any
 
 
-def _transcribe(args: argparse.Namespace) -> None:
+def _transcribe(args: argparse.Namespace) -> int:
     from fairseq.utils import import_user_module
 
-    from ..transcription import transcribe
+    from ..transcription.transcribe import transcribe
 
     import_user_module(args)
     names = ("references", "data", "encoding", "max_seconds", "cpu")
     options = {name: getattr(args, name) for name in names}
     summary = transcribe(args.checkpoint, args.input, args.output, **options)
-    print(f"Wrote {summary.clips} transcripts to {args.output}")
+    for fault in summary.faults:
+        print(f"error: {fault}", file=sys.stderr)
+    some = f", for {summary.clips} clips" * (summary.written < summary.clips)
+    print(f"Wrote {summary.written} transcripts to {args.output}{some}")
     if summary.words:
         print(
             f"wer {100 * summary.errors / summary.words:.3f} ({summary.errors} errors in the "
             f"{summary.words} words of {summary.references})"
         )
+    return 1 if summary.faults else 0
 
 
 def add_commands(commands: Any) -> None:
@@ -31,7 +36,13 @@ def add_commands(commands: Any) -> None:
     add("--input", type=Path, required=True, metavar="MANIFEST", help="or a folder, or one clip")
     add("--output", type=Path, required=True, metavar="FILE", help="a TSV of path and text")
     add("--references", type=Path, metavar="FILE", help="default: the manifest's label file")
-    add("--max-seconds", type=float, default=60, metavar="S", help="per clip (default: 60)")
+    add(
+        "--max-seconds",
+        type=float,
+        default=60,
+        metavar="S",
+        help="a longer recording goes through the model in windows (default: 60)",
+    )
     add("--data", type=Path, metavar="DIR", help="the dictionary's, if the checkpoint has none")
     add("--encoding", help="of the manifest and the references; default: as detected")
     add("--user-dir", metavar="DIR", help="the package that defines a custom model")

@@ -10,7 +10,7 @@ from examples.speech.run import transcribe_with_transformers
 from fairseq_ext.conversion.export_hf import export_hf
 from fairseq_ext.conversion.import_hf import import_hf
 from fairseq_ext.files import InputError
-from fairseq_ext.transcription import Recogniser
+from fairseq_ext.transcription.recogniser import Recogniser
 from tests.support.catalogue import STEADY
 from tests.support.commands import train
 from tests.support.hugging_face import save_tiny_speech
@@ -30,8 +30,8 @@ def converted(folder, *model, **settings):
 
 
 def transcripts(checkpoint, clips):
-    recogniser = Recogniser(checkpoint, None, cpu=True)
-    return [recogniser(torch.tensor(soundfile.read(clip)[0]).float()) for clip in clips]
+    recogniser = Recogniser(checkpoint, None, max_seconds=60, cpu=True)
+    return [recogniser([soundfile.read(clip, dtype="float32")[0]]) for clip in clips]
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+"""From a CTC checkpoint and recordings to transcripts and their error rate."""
