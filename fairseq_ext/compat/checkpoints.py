@@ -8,6 +8,9 @@ import pickle
 import re
 import struct
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
 from pickle import UnpicklingError
 from types import ModuleType
 from typing import Any
@@ -145,4 +148,44 @@ def load_safely(module: ModuleType) -> bool:
     if not _is_restricted_by_default():
         return False
     vars(module)["torch"] = Overlay(sys.modules["torch"], load=_load)
+    return True
+
+
+@contextmanager
+def editing_loaded(edit: Callable[[dict[str, Any]], None]) -> Iterator[None]:
+    """Have fairseq's trainer pass each checkpoint that it reads to `edit`."""
+    names = vars(sys.modules["fairseq.trainer"])
+    checkpoints = names["checkpoint_utils"]
+
+    def load(*args: Any, **options: Any) -> Any:
+        edit(state := checkpoints.load_checkpoint_to_cpu(*args, **options))
+        return state
+
+    names["checkpoint_utils"] = Overlay(checkpoints, load_checkpoint_to_cpu=load)
+    try:
+        yield
+    finally:
+        names["checkpoint_utils"] = checkpoints
+
+
+def start_criterion_afresh(module: ModuleType) -> bool:
+    """Fine-tuning fails if the criterion has parameters that the earlier run's lacked."""
+    load = module.Trainer.load_checkpoint
+
+    @wraps(load)
+    def load_checkpoint(
+        self: Any, filename: str, reset_optimizer: bool = False, *args: Any, **options: Any
+    ) -> Any:
+        def fill_in(state: dict[str, Any]) -> None:
+            if reset_optimizer and module.utils.has_parameters(self.get_criterion()):
+                own, stored = self.get_criterion().state_dict(), state.get("criterion") or {}
+                if fresh := [name for name in own if name not in stored]:
+                    module.logger.info(f"the criterion's {', '.join(fresh)} start afresh")
+                    kept = {name: stored[name] for name in own.keys() & stored.keys()}
+                    state["criterion"] = {**own, **kept}
+
+        with editing_loaded(fill_in):
+            return load(self, filename, reset_optimizer, *args, **options)
+
+    module.Trainer.load_checkpoint = load_checkpoint
     return True

@@ -119,3 +119,41 @@ def skip_empty_batches(module: ModuleType) -> bool:
 
     module.FairseqTask.valid_step = step_unless_empty
     return True
+
+
+def use_averaged_gradients(module: ModuleType) -> bool:
+    """The fp16 optimiser reads the gradients only after a backward pass of its own.
+
+    A rank that has just run out of memory made none, and would step on zeros, or miss an overflow.
+    """
+    average = module.FP16Optimizer.all_reduce_grads
+
+    @wraps(average)
+    def all_reduce_grads(self: Any, model: Any) -> None:
+        average(self, model)
+        if hasattr(model, "all_reduce_grads"):
+            self._needs_sync = True
+
+    module.FP16Optimizer.all_reduce_grads = all_reduce_grads
+    return True
+
+
+def keep_amp_in_step(module: ModuleType) -> bool:
+    """Each rank's scaler acts on what that rank alone has seen."""
+    clip = module.AMPOptimizer.clip_grad_norm
+
+    @wraps(clip)
+    def clip_grad_norm(self: Any, max_norm: float, aggregate_norm_fn: Any = None) -> Any:
+        # torch makes the scale in the first backward pass, which a rank out of memory misses.
+        if self.scaler.is_enabled() and self.scaler._scale is None:
+            self.scaler.scale(next(iter(self.params)).new_zeros((), dtype=module.torch.float32))
+        norm = clip(self, max_norm, aggregate_norm_fn)
+        # An overflow in another rank's shard. The step looks at the gradients again, and skips.
+        if aggregate_norm_fn and self.scaler.is_enabled() and not norm.isfinite().all():
+            for parameter in self.params:
+                if parameter.grad is not None:
+                    parameter.grad.fill_(module.torch.inf)
+        return norm
+
+    module.AMPOptimizer.clip_grad_norm = clip_grad_norm
+    return True

@@ -1,4 +1,4 @@
-"""Repairs for `--fp16 --cpu`."""
+"""Repairs for `--fp16`: on the CPU, and with sharding."""
 
 from __future__ import annotations
 
@@ -45,4 +45,18 @@ def skip_overflow_on_cpu(module: ModuleType) -> bool:
         return result
 
     vars(module)["torch"] = Overlay(torch, tensor=tensor)
+    return True
+
+
+def halve_before_sharding(module: ModuleType) -> bool:
+    """For --memory-efficient-fp16, fairscale now wants halves, and fairseq makes them later."""
+    torch, init = module.torch, module.FullyShardedDataParallel.__init__
+
+    @wraps(init)
+    def init_with_halves(self: Any, *args: Any, **options: Any) -> None:
+        if options.get("compute_dtype") is torch.float16 and not options.get("mixed_precision"):
+            (args[0] if args else options["module"]).half()
+        init(self, *args, **options)
+
+    module.FullyShardedDataParallel.__init__ = init_with_halves
     return True

@@ -13,17 +13,24 @@ BASE_LAYERS_MODULES = ("fairseq.trainer", "fairseq.distributed.utils")
 
 
 def show_real_error(module: ModuleType) -> bool:
-    """Hydra 1.0 prints errors through a keyword that Python 3.10 removed, which hides them."""
-    import traceback
-
-    if not source_has(module.run_and_report, "etype="):
+    """Hydra 1.0 trims a traceback in ways that fail on newer Pythons, and so hides the error."""
+    report = module.run_and_report
+    if not source_has(report, "etype="):
         return False
 
-    # Hydra's trimmed traceback is an imitation that newer Pythons cannot print.
-    def print_exception(etype: object, value: BaseException, tb: object) -> None:
-        traceback.print_exception(value)
+    def run_and_report(function: Any) -> Any:
+        try:
+            return function()
+        except module.CompactHydraException as error:
+            mistake = error
 
-    vars(module)["print_exception"] = print_exception
+        def fail() -> None:
+            raise mistake
+
+        # Hydra prints a mistake in the config with no traceback, which still works.
+        return report(fail)
+
+    vars(module)["run_and_report"] = run_and_report
     return True
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import logging
 import queue
 import threading
 import time
@@ -68,8 +67,8 @@ def mask_whole_words(module: ModuleType) -> bool:
         if not hasattr(self, "args") and self.cfg.mask_whole_words:
             self.args = self.cfg._get_root().get("bpe") if hasattr(self.cfg, "_get_root") else None
             if self.args is None:
-                logging.getLogger("fairseq_ext").warning(
-                    "--mask-whole-words needs --bpe to find the words, so it masks single tokens"
+                raise ValueError(
+                    "--mask-whole-words needs --bpe, with its files, to find where words begin"
                 )
         return load_dataset(self, *args, **options)
 
@@ -103,4 +102,40 @@ def take_each_shard_once(module: ModuleType) -> bool:
         return load(*given.args, **given.kwargs)
 
     vars(module)["load_langpair_dataset"] = load_once_by_default
+    return True
+
+
+def widen_block_sizes(module: ModuleType) -> bool:
+    """Sizes get 16 bits if the block size fits in them, although a whole line may be longer."""
+    build = module.TokenBlockDataset._build_slice_indices
+
+    @wraps(build)
+    def build_slice_indices(*args: Any, **options: Any) -> Any:
+        sizes, places, slices = build(*args, **options)
+        exact = slices[:, 1] - slices[:, 0]
+        wrapped = len(exact) and exact.max() > module.np.iinfo(sizes.dtype).max
+        return exact if wrapped else sizes, places, slices
+
+    module.TokenBlockDataset._build_slice_indices = staticmethod(build_slice_indices)
+    return True
+
+
+def resume_before_remainder(module: ModuleType) -> bool:
+    """With --skip-remainder-batch, a resumed epoch ends early by the batches that it had done."""
+    start = module.EpochBatchIterator._get_iterator_for_epoch
+    if not source_has(start, "total_num_itrs = len("):
+        return False
+
+    @wraps(start)
+    def get_iterator(self: Any, *args: Any, **options: Any) -> Any:
+        if not (self.skip_remainder_batch and options.get("offset")):
+            return start(self, *args, **options)
+        self.skip_remainder_batch = False
+        try:
+            iterator = start(self, *args, **options)
+        finally:
+            self.skip_remainder_batch = True
+        return iterator and iterator.take(len(iterator) - 1)
+
+    module.EpochBatchIterator._get_iterator_for_epoch = get_iterator
     return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import logging
 import re
 import sys
 import warnings
@@ -78,6 +79,10 @@ def take_encoder_of_fine_tuned(module: ModuleType) -> bool:
         }
         if not own:
             return state
+        logging.getLogger("fairseq_ext").info(
+            f"w2v_path takes the encoder of {path} and leaves its trained head; to keep that too, "
+            "also give the file as --finetune-from-model (checkpoint.finetune_from_model)"
+        )
         model = state["cfg"].model
         if model.w2v_args is None:
             return {**load_encoder(model.w2v_path, overrides), "model": own}
@@ -90,7 +95,9 @@ def take_encoder_of_fine_tuned(module: ModuleType) -> bool:
         else:
             cfg = module.convert_namespace_to_omegaconf(cfg)
         checkpoints.overwrite_args_by_name(cfg, overrides or {})
-        return {"cfg": cfg, "model": own}
+        # HuBERT's encoder is built from the dictionaries that it was pre-trained with.
+        kept = "dictionaries" in (state.get("task_state") or {})
+        return {"cfg": cfg, "model": own, **({"task_state": state["task_state"]} if kept else {})}
 
     vars(module)["checkpoint_utils"] = Overlay(checkpoints, load_checkpoint_to_cpu=load_encoder)
     return True

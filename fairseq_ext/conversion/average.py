@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..adapters.model import KEY, read_raw
+from ..adapters.model import KEY, PROGRESS, read_raw
 from ..compat.models import drop_fast_path_copies
 from ..files import InputError
 from ..files.atomic import atomic_file
@@ -138,6 +138,7 @@ def average(paths: Sequence[Path], output: Path) -> None:
         state.pop("last_optimizer_state", None)
         for key in ("ema", "ema_fp32_params", "val_loss"):
             state.get("extra_state", {}).pop(key, None)
+        state.get("extra_state", {}).get(KEY, {}).pop(PROGRESS, None)
         with draft.open("wb") as file:
             torch.save(state, file)
 

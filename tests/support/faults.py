@@ -5,6 +5,7 @@ import resource
 import shutil
 import signal
 import time
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -136,3 +137,42 @@ def stand_in_for_cuda():
     torch.Tensor.record_stream = lambda *_: None
     torch.Tensor.cpu = torch.Tensor.clone  # FSDP counts on a copy, and reuses the source
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
+
+
+def amp_on_cpu():
+    """torch's own autocast and scaler, for the CPU. fairseq asks for CUDA's, which would be off."""
+    torch.cuda.amp.autocast = lambda enabled: torch.autocast("cpu", torch.float16, enabled)
+    torch.cuda.amp.GradScaler = lambda **options: torch.amp.GradScaler("cpu", **options)
+
+
+def misfortunes(plan):
+    """`plan` has `(rank, update, call, kind)`, where `call` counts that update's micro-batches.
+
+    The kinds are "forward" and "backward", which run out of memory, and "overflow", of the gradient
+    of the source's embeddings alone.
+    """
+    from fairseq.tasks import FairseqTask
+
+    step, calls, due = FairseqTask.train_step, Counter(), []
+
+    def spoil(gradient):
+        kind = due.pop() if due else None
+        if kind == "backward":
+            raise OUT_OF_MEMORY
+        return gradient + torch.inf if kind else None
+
+    def watch(module, _, output):
+        if isinstance(module, torch.nn.Embedding) and output.requires_grad and due and not hooked:
+            hooked.append(output.register_hook(spoil))
+
+    def train_step(task, *args, update_num, **options):
+        place = (int(os.environ.get("RANK", 0)), update_num, calls[update_num])
+        due[:], hooked[:] = [kind for *where, kind in plan if tuple(where) == place], []
+        calls[update_num] += 1
+        if due == ["forward"]:
+            raise OUT_OF_MEMORY
+        return step(task, *args, update_num=update_num, **options)
+
+    hooked = []
+    FairseqTask.train_step = train_step
+    torch.nn.modules.module.register_module_forward_hook(watch)

@@ -55,6 +55,8 @@ def obstacle_to_skipping(
         return None
     if trainer.is_fsdp or communicates(trainer.get_model()):
         return "the model communicates in its passes"
+    if trainer.cfg.distributed_training.ddp_backend == "slowmo":
+        return "slowmo communicates in its passes"
     if criterion_communicates:
         return "the criterion may communicate; one that never does can set communicates = False"
     if _torch_ddp(trainer.model) is None:

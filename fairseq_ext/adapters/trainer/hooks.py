@@ -21,8 +21,9 @@ from fairseq.data.iterators import GroupedIterator
 from fairseq.trainer import Trainer
 from torch import nn
 
-from ..model import uncompiled, unwrap
-from . import data_parallel
+from ...compat.checkpoints import editing_loaded
+from ..model import match_units, store_hubert_encoder, uncompiled, unwrap
+from . import data_parallel, preflight
 from .host_copies import HostCopies
 from .progress import Progress
 from .step import Step
@@ -43,6 +44,8 @@ class Needs(Protocol):
     communicates: bool
     dynamic_graph: bool
     obstacle_to_sharding: str | None
+
+    def before_training(self, trainer: Trainer) -> None: ...
 
     def around_update(self, update: Callable[[], Output | None]) -> Output | None: ...
 
@@ -84,7 +87,7 @@ class TrainerHooks:
         self._bypassed = data_parallel.BypassedGradients()
         self._samples: Sequence[Any] | None = None
         self._prepared = self._calls = self._failures = self._lost = 0
-        self._synced = self._nothing_learned = False
+        self._begun = self._synced = self._nothing_learned = False
 
     @contextmanager
     def call(self, model: Any) -> Iterator[None]:
@@ -111,6 +114,7 @@ class TrainerHooks:
         if any(part.dynamic_graph for part in parts):
             self.bypasses_ddp = data_parallel.allow_dynamic_graph(trainer)
         if trainer.is_fsdp:
+            vars(trainer).setdefault("_amp_retries", 0)  # fairseq sets it for other back ends only
             obstacle = next(filter(None, (part.obstacle_to_sharding for part in parts)), None)
             data_parallel.refuse_if_unshardable(trainer, obstacle)
 
@@ -125,8 +129,20 @@ class TrainerHooks:
         finally:
             self.in_step, self.step.micro_batch, self.step.is_dummy_batch = False, 0, False
 
+    def train_iterator(
+        self, original: Original, trainer: Trainer, *args: Any, **kwargs: Any
+    ) -> Any:
+        return self.stored.streams.follow(trainer, partial(original, trainer, *args, **kwargs))
+
     def begin_epoch(self, original: Original, trainer: Trainer, epoch: int) -> None:
         self.progress.epoch = epoch
+        if not self._begun:
+            self._begun = True
+            self.stored.streams.begin()
+            preflight.check_data(trainer)
+            preflight.note_weights(trainer.task, self.stored.data)
+            for part in _our_criterions(trainer):
+                part.before_training(trainer)
         original(trainer, epoch)
 
     def next_batch(self, original: Original, iterator: Any) -> Any:
@@ -145,12 +161,20 @@ class TrainerHooks:
         if self.monitor is not None:
             update = partial(self.monitor, trainer, update)
         update = partial(trainer.get_criterion().around_update, update)
-        with self._stepping(trainer, samples), self._bypassed.watching(trainer.model):
+        with (
+            self._stepping(trainer, samples),
+            self.stored.streams.updating(samples),
+            self._bypassed.watching(trainer.model),
+        ):
             return update()
 
-    def valid_step(self, original: Original, trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
+    def valid_step(
+        self, original: Original, trainer: Trainer, sample: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        # Out of memory, the trainer tries again with the batch that stood in for an empty one.
+        sample = {} if self.in_step and self.step.is_dummy_batch else sample
         with self._stepping(trainer, None):
-            return original(trainer, *args, **kwargs)
+            return original(trainer, sample, *args, **kwargs)
 
     def prepare_sample(
         self, original: Original, trainer: Trainer, sample: Any, is_dummy: bool = False
@@ -231,13 +255,32 @@ class TrainerHooks:
 
     def state_dict(self, original: Original, trainer: Trainer) -> Any:
         state = original(trainer)
-        self.stored.save(state["extra_state"])
+        self.stored.save(trainer, state)
+        store_hubert_encoder(state, uncompiled(unwrap(trainer.get_model())))
         return state
 
-    def save_checkpoint(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+    def save_checkpoint(
+        self,
+        original: Original,
+        cfg: Any,
+        trainer: Trainer,
+        epoch_itr: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         # Every run comes here, at the latest at its end, and by then has usually validated.
         self.statistics.warn_of_missing()
-        return original(*args, **kwargs)
+        if not cfg.no_save:
+            self.stored.gather(trainer, epoch_itr)
+        return original(cfg, trainer, epoch_itr, *args, **kwargs)
+
+    def _fit_for_fine_tuning(self, task: Any, state: dict[str, Any]) -> None:
+        changed = self.stored.changed_dictionaries(state["extra_state"])
+        if not match_units(state, task) and changed:
+            logger.warning(
+                f"the checkpoint was trained with another {changed}, so its rows now stand for "
+                "other words or labels"
+            )
 
     def load_checkpoint(
         self,
@@ -250,7 +293,8 @@ class TrainerHooks:
     ) -> Any:
         load = partial(original, trainer, filename, reset_optimizer, *args, **kwargs)
         if reset_optimizer:
-            return load()
+            with editing_loaded(partial(self._fit_for_fine_tuning, trainer.task)):
+                return load()
         try:
             extra_state = load()
         except Exception as error:
@@ -262,8 +306,8 @@ class TrainerHooks:
         self.stored.check(extra_state or {}, filename)
         _check_same_update(trainer, filename)
         self.statistics.resumed()
-        if extra_state and trainer.get_num_updates() and not kwargs.get("reset_meters"):
-            self.stored.restore(extra_state)
+        if extra_state and trainer.get_num_updates():
+            self.stored.restore(trainer, extra_state, meters=not kwargs.get("reset_meters"))
         limits = trainer.cfg.optimization
         if 0 < limits.max_update <= trainer.get_num_updates():
             # fairseq looks at --max-update only after an update, but at this one before.

@@ -75,7 +75,16 @@ PATCHES = (
         "fits --ddp-backend to the criterion, or refuses it",
     ),
     Patch(
-        Trainer, "begin_epoch", _to(TrainerHooks.begin_epoch), "notes the epoch, for the time left"
+        Trainer,
+        "begin_epoch",
+        _to(TrainerHooks.begin_epoch),
+        "checks the job before its first update, and notes the epoch",
+    ),
+    Patch(
+        Trainer,
+        "get_train_iterator",
+        _to(TrainerHooks.train_iterator),
+        "follows the loader's random streams, so that a resumed run gets the same",
     ),
     Patch(
         Trainer,
@@ -83,7 +92,9 @@ PATCHES = (
         _to(TrainerHooks.train_step),
         "fills self.step, and watches the update",
     ),
-    Patch(Trainer, "valid_step", _to(TrainerHooks.valid_step), "fills self.step"),
+    Patch(
+        Trainer, "valid_step", _to(TrainerHooks.valid_step), "fills self.step, on a second try too"
+    ),
     Patch(
         Trainer,
         "_prepare_sample",
@@ -119,13 +130,13 @@ PATCHES = (
         Trainer,
         "load_checkpoint",
         _to(TrainerHooks.load_checkpoint),
-        "restores that state, and refuses changed dictionaries",
+        "restores that state, and minds changed dictionaries",
     ),
     Patch(
         checkpoint_utils,
         "save_checkpoint",
         _to(TrainerHooks.save_checkpoint, _of_second_argument),
-        "warns of a statistic that has had no value",
+        "gathers the ranks' random streams, and warns of a statistic that has had no value",
     ),
     Patch(
         CountingIterator,

@@ -64,11 +64,14 @@ class Noise:
 
     Attributes:
         eps: the standard deviation if `kind` is "normal", or the bound if it is "uniform".
+        relative: whether `eps` is a share of the root mean square of each token's embedding, of
+            each frame or of each clip's samples. Half precision then never rounds the noise away.
     """
 
     step: Step
     eps: float
     kind: str = "normal"
+    relative: bool = False
 
     def __post_init__(self) -> None:
         check_range("eps", self.eps)
@@ -81,4 +84,13 @@ class Noise:
             noise.normal_(generator=generator)
         else:
             noise.uniform_(-1, 1, generator=generator)
+        if self.relative:
+            # Zeros are a clip's padding.
+            norm = torch.linalg.vector_norm(
+                like.detach(),
+                dim=-1,
+                keepdim=True,
+                dtype=torch.promote_types(like.dtype, torch.float32),
+            )
+            noise *= norm * (like != 0).sum(-1, keepdim=True).clamp(min=1).rsqrt()
         return noise.mul_(self.eps).to(like.dtype)

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
-from ..model import KEY, changed_dictionaries, fingerprints
+from ..model import KEY, PROGRESS, changed_dictionaries, fingerprints
+from .precision import precision_state, restore_precision
+from .streams import Streams
 
 VERSION = 1
+
+
+def _patience() -> dict[str, Any]:
+    """fairseq-train counts it in the attributes of a function."""
+    command = sys.modules.get("fairseq_cli.train", sys.modules["__main__"])
+    return getattr(getattr(command, "should_stop_early", None), "__dict__", {})
 
 
 class StoredState:
@@ -15,25 +24,50 @@ class StoredState:
 
     def __init__(self) -> None:
         self.data: dict[str, Any] = {}
+        self.streams = Streams()
+        self._gathered: list[Any] = []
         self._fingerprints: dict[str, Any] = {}
 
     def describe(self, task: Any) -> None:
         self._fingerprints = fingerprints(task)
 
-    def save(self, extra_state: dict[str, Any]) -> None:
-        extra_state[KEY] = {**self.data, **self._fingerprints, "version": VERSION}
+    def gather(self, trainer: Any, batches: Any) -> None:
+        """On every rank, before one of them saves."""
+        self._gathered = self.streams.gather(trainer, batches)
 
-    def restore(self, extra_state: Mapping[str, Any]) -> None:
-        self.data.update(extra_state.get(KEY, {}))
+    def save(self, trainer: Any, state: dict[str, Any]) -> None:
+        progress = {
+            "num_updates": trainer.get_num_updates(),
+            "streams": self._gathered,
+            "patience": dict(_patience()),
+            "precision": precision_state(trainer) if "last_optimizer_state" in state else {},
+        }
+        own = {**self.data, **self._fingerprints, PROGRESS: progress, "version": VERSION}
+        state["extra_state"][KEY], self._gathered = own, []
+
+    def restore(self, trainer: Any, extra_state: Mapping[str, Any], meters: bool) -> None:
+        stored = extra_state.get(KEY, {})
+        # Taken out, since fairseq-train keeps `extra_state` until it ends.
+        progress = stored.pop(PROGRESS, {})
+        self.data.update(stored if meters else {})
+        # A release that knows no such entry hands an earlier update's on.
+        if progress.get("num_updates") == trainer.get_num_updates():
+            restore_precision(trainer, progress["precision"])
+            in_mid_epoch = bool(extra_state["train_iterator"].get("iterations_in_epoch"))
+            self.streams.resume(trainer, progress["streams"], in_mid_epoch)
+            _patience().update(progress["patience"] if meters else {})
+
+    def changed_dictionaries(self, extra_state: Mapping[str, Any]) -> str:
+        return " and ".join(changed_dictionaries(self._fingerprints, extra_state))
 
     def check(self, extra_state: Mapping[str, Any], path: str) -> None:
         """Raise if the run in `path` cannot go on with today's data."""
         stored = extra_state.get(KEY, {})
         if stored.get("version", VERSION) > VERSION:
             raise ValueError(f"{path} has format version {stored['version']}; upgrade fairseq-ext")
-        if changed := changed_dictionaries(self._fingerprints, extra_state):
+        if changed := self.changed_dictionaries(extra_state):
             raise ValueError(
-                f"cannot resume {path}: the data's {' and '.join(changed)} changed since it was "
+                f"cannot resume {path}: the data's {changed} changed since it was "
                 "saved, so the same numbers now mean other words or labels. Give the original "
                 "data, or start afresh in another --save-dir. To fine-tune all the same, use "
                 "--finetune-from-model, or --reset-optimizer with the other --reset flags"
