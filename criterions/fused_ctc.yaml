@@ -16,7 +16,7 @@ criterion:
   _name: fused_ctc
   zero_infinity: true
   post_process: letter
-  loss_terms: none
+  loss_terms: null
   running_statistics: false
 
 task:
@@ -29,7 +29,7 @@ model:
   _name: wav2vec_ctc
   w2v_path: ???
   apply_mask: true
-  mask_prob: 0.35  # cr_ctc multiplies it by 2.5
+  mask_prob: 0.65
   layerdrop: 0.1
   activation_dropout: 0.1
   feature_grad_mult: 0.0

@@ -14,7 +14,6 @@ common:
 criterion:
   _name: fused_rdrop
   label_smoothing: 0.1
-  rdrop_alpha: 1.0
   running_statistics: false
 
 task:

@@ -14,9 +14,6 @@ common:
 criterion:
   _name: label_smoothed_cross_entropy_r3f
   label_smoothing: 0.1
-  eps: 1e-5
-  r3f_lambda: 0.01
-  noise_type: normal
   running_statistics: false
 
 task:

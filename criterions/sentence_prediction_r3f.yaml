@@ -16,8 +16,6 @@ criterion:
   classification_head_name: sentence_classification_head
   regression_target: false
   label_smoothing: 0.0
-  eps: 1e-5
-  r3f_lambda: 1.0
   running_statistics: false
 
 task:

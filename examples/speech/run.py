@@ -88,7 +88,7 @@ def main() -> None:
         "checkpoint.save_dir": work / "checkpoints",
         "criterion.loss_terms": "cr_ctc",
         "+criterion.cr_ctc_warmup": args.max_update // 2,
-        "model.mask_prob": 0.1,
+        "model.mask_prob": 0.25,
         "model.freeze_finetune_updates": 0,
         "optimization.max_update": args.max_update,
         "optimization.lr": "[1e-5]",

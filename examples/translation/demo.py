@@ -12,9 +12,9 @@ from examples.translation import pipeline
 from examples.translation.corpus import pronunciations, read_corpus
 from fairseq_ext.files import InputError
 
-# A run this short cannot overfit, so it has no dropout; the noise is raised to matter without it.
+# A run this short cannot overfit, so it has no dropout.
 R3F = (
-    "--criterion label_smoothed_cross_entropy_r3f --label-smoothing 0.1 --eps 0.01 --dropout 0 "
+    "--criterion label_smoothed_cross_entropy_r3f --label-smoothing 0.1 --dropout 0 "
     "--share-decoder-input-output-embed --encoder-normalize-before --decoder-normalize-before "
     "--max-tokens 768 --lr 4e-3 --lr-scheduler inverse_sqrt --warmup-updates 60 --log-interval 25"
 )

@@ -75,8 +75,7 @@ def classification_command(data: Path, manifest: dict[str, Any], base: Base | No
 def seq2seq_command(data: Path, manifest: dict[str, Any], base: Base) -> str:
     lines = [
         "--task translation --source-lang source --target-lang target",
-        # At the default scale the KL term, which dropout feeds too, grows with the target's length.
-        "--criterion label_smoothed_cross_entropy_r3f --label-smoothing 0.1 --r3f-lambda 0.01",
+        "--criterion label_smoothed_cross_entropy_r3f --label-smoothing 0.1",
         base.flags,
     ]
     return _training(data, lines, 3e-5, 8, _updates(manifest, 8, 3))

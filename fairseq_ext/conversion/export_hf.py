@@ -129,10 +129,16 @@ def export_hf(
         if family is ROBERTA:
             theirs.roberta.embeddings.token_type_embeddings.weight.data.zero_()
         check_agreement(expected, theirs, checkpoint)
-        if family is ROBERTA and not head and config.hidden_act != "gelu":
+        if family is ROBERTA and not head and config.hidden_act == "relu":
+            logger.warning(
+                f"{checkpoint} uses relu in its language-model head, which Hugging Face's cannot; "
+                "the export has the encoder alone"
+            )
+            theirs = theirs.roberta
+        elif family is ROBERTA and not head and config.hidden_act != "gelu":
             logger.warning(
                 f"{checkpoint} uses {config.hidden_act} in its language-model head, where Hugging "
-                "Face always uses gelu. That head's logits will differ"
+                "Face always uses gelu. That head's logits will differ slightly"
             )
         if family is BART and not head:
             # fairseq's search has five beams, and ends once as many hypotheses have.

@@ -22,6 +22,7 @@ _FIXED = {
     "layer_type": "transformer",
     "pos_conv_depth": 1,
     "quantize_input": False,
+    "crop_seq_to_multiple": 1,
     "blank_weight": 0,
     "post_process": "letter",
 }

@@ -1,8 +1,8 @@
 """The registered criterions, and the base on which to write more."""
 
-from ..adapters.corpora import Corpora
+from ..adapters.corpora import Corpora, audio_of, file_name
 from ..adapters.heads import CtcHead, Head
-from ..adapters.model import Teacher, check_vocabulary, class_names
+from ..adapters.model import Teacher, check_vocabulary, class_names, count_layers, keeping_layers
 from ..adapters.protocols import Model, Sample, Task
 from ..adapters.trainer import Noise, Step, apply_patches
 from ._base import Criterion, CriterionConfig
@@ -23,8 +23,12 @@ __all__ = [
     "Step",
     "Task",
     "Teacher",
+    "audio_of",
     "check_vocabulary",
     "class_names",
+    "count_layers",
+    "file_name",
+    "keeping_layers",
 ]
 
 apply_patches()

@@ -91,6 +91,9 @@ class Criterion(OverridableNames, FairseqCriterion):
         """For a task that passes `reduce=False`. Its `loss` is handed on as it is."""
         return self.compute(model, sample)
 
+    def before_training(self, trainer: Any) -> None:
+        """Called once by fairseq's trainer, when the data is loaded. Raise to refuse the job."""
+
     def around_update(self, update: Callable[[], Any]) -> Any:
         """Call `update`, a whole update of the trainer, and return its result: None if skipped."""
         return update()
@@ -108,7 +111,7 @@ class Criterion(OverridableNames, FairseqCriterion):
         *,
         ignore_prefix_size: int = 0,
         masked_lm: bool = False,
-        logits: bool = False,
+        logits: bool | None = None,
         read: Callable[[Any], Any] | None = None,
     ) -> Head:
         """Run the model on the batch, up to its projection onto the vocabulary where that is safe.
@@ -116,7 +119,8 @@ class Criterion(OverridableNames, FairseqCriterion):
         Args:
             ignore_prefix_size: leave out the first positions of each target.
             masked_lm: score the model's first output, and not its `get_normalized_probs`.
-            logits: if the head is not fused, give logits instead of log-probabilities.
+            logits: what to give if the head is not fused. By default the logits, or if the model
+                has none its log-probabilities. True demands the first, and False the second.
             read: is given the model's output, and may use its logits, which ends the fusing.
         """
         options = HeadOptions(ignore_prefix_size, masked_lm, logits, read)
@@ -129,21 +133,22 @@ class Criterion(OverridableNames, FairseqCriterion):
         *,
         ignore_prefix_size: int = 0,
         masked_lm: bool = False,
-        logits: bool = False,
+        logits: bool | None = None,
         read: Callable[[Any], Any] | None = None,
         noise: NoiseFunction | None = None,
         separate: bool = False,
+        same_masks: bool = False,
     ) -> tuple[Head, Head]:
         """Two heads of the same batch that differ in their `features`, by dropout and `noise`.
 
         `noise(x)` is added to the second view's input embeddings, or floating-point input, `x`.
         They come from one pass over a doubled batch, unless `separate` or `read` asks for two, so
-        that each has its own `output`. The other arguments are those of `head`.
+        that each has its own `output`. With `same_masks`, a speech model masks the same frames in
+        both. The other arguments are those of `head`.
         """
         options = HeadOptions(ignore_prefix_size, masked_lm, logits, read)
-        first, second = self._heads(
-            model, sample, options, self._hooks.on_host, views=2, noise=noise, separate=separate
-        )
+        how: Any = {"noise": noise, "separate": separate, "same_masks": same_masks}
+        first, second = self._heads(model, sample, options, self._hooks.on_host, views=2, **how)
         return first, second
 
     @overridable_method
@@ -154,6 +159,7 @@ class Criterion(OverridableNames, FairseqCriterion):
         *,
         views: int = 1,
         noise: NoiseFunction | None = None,
+        same_masks: bool = False,
         mask_factor: float = 1.0,
         layers: Sequence[int] = (),
         read: Callable[[Any], Any] | None = None,
@@ -163,6 +169,7 @@ class Criterion(OverridableNames, FairseqCriterion):
         Args:
             views: 1 or 2.
             noise: is added to the second view's audio.
+            same_masks: whether both views have the same frames masked.
             mask_factor: multiplies the model's `mask_prob`.
             layers: those whose outputs are wanted too, counted from 1.
             read: as for `head`.
@@ -173,6 +180,7 @@ class Criterion(OverridableNames, FairseqCriterion):
             sample,
             views=views,
             noise=noise,
+            same_masks=same_masks,
             mask_factor=mask_factor,
             layers=layers,
             read=read,

@@ -1,20 +1,30 @@
 """Declaring config fields with the values that they may take, and reading compound ones."""
 
+import argparse
 import ast
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from fairseq.dataclass import FairseqDataclass
+from fairseq.registry import REGISTRIES
 
+from ..adapters.model import uncompiled, unwrap
 from ..functional import BACKENDS, check_choice, check_range, triton_obstacle
 
 
 def flag(default: Any, help: str, check: Callable[[str, Any], None] | None = None) -> Any:
     return dataclasses.field(default=default, metadata={"help": help, "check": check})
+
+
+def number(default: float | None, help: str, check: Callable[[str, Any], None]) -> Any:
+    """A term's flag that takes a number."""
+    metadata = {"help": help, "check": check, "number": True}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def within(*bounds: float, **openness: bool) -> Callable[[str, Any], None]:
@@ -58,7 +68,7 @@ class TermConfig(FairseqDataclass):
     def _get_type(self, attribute_name: str) -> Any:
         """The type that the command line parses."""
         field = self.__dataclass_fields__[attribute_name]
-        return float if type(field.default) is float else field.type
+        return float if "number" in field.metadata else field.type
 
 
 def _spelled(field: dataclasses.Field) -> str:
@@ -78,26 +88,55 @@ def check_flags(config_class: type, cfg: Any) -> None:
             check(_spelled(field), getattr(cfg, field.name))
 
 
+def read_number(name: str, value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must be a number, got {value!r}") from None
+
+
 def read_flags(term_config: type, cfg: Any) -> Any:
     """A term's own config, checked."""
     values = {}
     for field in _flags(term_config):
         value = getattr(cfg, field.name)
-        try:
-            values[field.name] = float(value) if type(field.default) is float else value
-        except (TypeError, ValueError):
-            raise ValueError(f"{_spelled(field)} must be a number, got {value!r}") from None
+        if value is None:
+            continue
+        name = _spelled(field)
+        values[field.name] = read_number(name, value) if "number" in field.metadata else value
         if check := field.metadata["check"]:
-            check(_spelled(field), values[field.name])
+            check(name, values[field.name])
     return term_config(**values)
 
 
-def changed_flags(term_config: type, cfg: Any) -> list[str]:
-    return [
-        _spelled(field)
-        for field in _flags(term_config)
-        if getattr(cfg, field.name) not in (field.default, None)
-    ]
+def given_flags(term_config: type, criterion_config: type, cfg: Any) -> list[str]:
+    """The names of a term's flags that ask for something other than the criterion's default."""
+    defaults = {field.name: field.default for field in dataclasses.fields(criterion_config)}
+    names = (field.name for field in _flags(term_config))
+    return [name for name in names if getattr(cfg, name) and getattr(cfg, name) != defaults[name]]
+
+
+def flags_of(owner: Any) -> set[str]:
+    """Of a class with fairseq's `add_args`, by their names in a config."""
+    parser = argparse.ArgumentParser()
+    with suppress(Exception):  # it may count on flags that only the real parser has
+        owner.add_args(parser)
+    return {action.dest for action in parser._actions}
+
+
+def flags_of_others(trainer: Any) -> set[str]:
+    """The task's, the model's, the optimiser's and so on. Ours of that name get their values."""
+    owners = [type(trainer.task), type(uncompiled(unwrap(trainer.get_model())))]
+    names: set[str] = set()
+    for part in trainer.cfg.keys() - {"criterion"}:
+        settings = trainer.cfg[part]
+        # A part that has no dataclass gets every flag of the job, so its class must be asked.
+        if isinstance(settings, argparse.Namespace):
+            chosen = getattr(settings, part, None)
+            owners.append(REGISTRIES.get(part, {}).get("registry", {}).get(chosen))
+        elif hasattr(settings, "keys"):
+            names.update(settings.keys())
+    return names.union(*map(flags_of, owners))
 
 
 def _literal(setting: Any) -> Any:

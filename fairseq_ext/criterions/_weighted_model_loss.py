@@ -36,7 +36,16 @@ class ModelCriterion(Criterion):
             self.__dict__["logging_outputs_can_be_summed"] = lambda: False
 
     def compute(self, model: Model, sample: Sample) -> Values:
-        values = self._losses.read(model, sample, self.step, model(**sample.get("net_input", {})))
+        try:
+            output = model(**sample.get("net_input", {}))
+        except TypeError as error:
+            if "tgt_tokens" not in str(error):
+                raise
+            raise ValueError(
+                f"{type(model).__name__} needs the target as an argument, as a non-autoregressive "
+                "model does, and is given only net_input; use --criterion nat_loss"
+            ) from error
+        values = self._losses.read(model, sample, self.step, output)
         return {**values, "ntokens": values["sample_size"]}
 
     def around_update(self, update: Callable[[], Any]) -> Any:

@@ -180,15 +180,21 @@ class Table:
                     f"{len(cells)} cells, but the {ruler} has {named}; a cell that holds "
                     f"{delimiter!r} or a line break must be in quotes. {DIALECT_FLAGS}",
                 )
-            if any(cells[named:]) and not self._warned:
-                self._warned = True
-                logger.warning(
-                    f"{self.path}, line {line}: cells under columns with no name are left out, "
-                    "here and maybe further on. If a text has spilled into them at a "
-                    f"{delimiter!r}, put it in quotes"
-                )
+            if any(cells[named:]):
+                self._report_spill(line, into_text := named - 1 in self._texts)
+                if into_text:
+                    cells[named - 1] = _clean(delimiter.join(raw[named - 1 :]).rstrip(delimiter))
             label = None if self._label is None else cells[self._label] or None
             yield Row(line, tuple(cells[index] for index in self._texts), label)
+
+    def _report_spill(self, line: int, into_text: bool) -> None:
+        if not self._warned:
+            self._warned = True
+            fate = "are taken for the rest of the text before them" if into_text else "are not used"
+            logger.warning(
+                f"{self.path}, line {line}: cells under columns with no name {fate}, here and "
+                "maybe further on. If they are columns of their own, give them names"
+            )
 
     def _json_rows(self) -> Iterator[Row]:
         for number, line in enumerate(self._file, 1):

@@ -10,10 +10,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from ._engine import (
     LOG_PROBS,
@@ -61,7 +63,9 @@ class _Batch:
     labels: Tensor
     frames: Tensor
     sizes: Tensor
-    zero_infinity: bool
+
+    def live(self, length: int) -> Tensor:
+        return torch.arange(length, device="cpu") < self.frames[:, None]
 
     def repeats(self) -> Tensor:
         """Which labels equal the one before, so that a blank must come between them."""
@@ -78,7 +82,6 @@ class _Batch:
             self.sizes,
             blank,
             reduction="none",
-            zero_infinity=self.zero_infinity,
         )
 
 
@@ -95,7 +98,7 @@ def _checked_lengths(name: str, lengths: Lengths, count: int, most: int) -> Tens
 
 
 def _checked_batch(
-    projection: Projection, target: Tensor, frames: Lengths, sizes: Lengths, blank: int, zero: bool
+    projection: Projection, target: Tensor, frames: Lengths, sizes: Lengths, blank: int
 ) -> _Batch:
     check_projection(projection, ["hidden"])
     hidden, classes = projection.views[0], projection.width
@@ -114,7 +117,7 @@ def _checked_batch(
     labels[torch.arange(labels.shape[1], device="cpu") >= sizes[:, None]] = blank
     for stray in labels[(labels < 0) | (labels >= classes)][:1]:
         raise ValueError(f"target {int(stray)} is out of range for a vocabulary of {classes}")
-    return _Batch(labels, frames, sizes, zero)
+    return _Batch(labels, frames, sizes)
 
 
 def _align(
@@ -139,7 +142,7 @@ def _align(
         scores -= scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(wide).min)
         with torch.set_grad_enabled(occupancies):
             scores.requires_grad_(occupancies)
-            nll = replace(batch, labels=columns, zero_infinity=False).nll(scores, 0)
+            nll = replace(batch, labels=columns).nll(scores, 0)
             if not occupancies:
                 return nll, None
             (gradient,) = torch.autograd.grad(nll, scores, torch.ones_like(nll))
@@ -177,10 +180,38 @@ class _Frames(Objective):
         return 1
 
 
+def _zeroed(nll: Tensor, zero_infinity: bool, weights: Tensor | None) -> Tensor:
+    """The utterances that cannot be aligned and must add nothing, since inf × 0 is NaN."""
+    return nll.isinf() & (zero_infinity if zero_infinity or weights is None else weights == 0)
+
+
+class _TrueGradient(torch.autograd.Function):
+    """Hands log-probabilities to torch's CTC, whose gradient is exp(them) - γ, and makes that -γ.
+
+    Its second result is zeros. Added to the losses, they bring each utterance's upstream gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, log_probs: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(log_probs, live)
+        return log_probs.view_as(log_probs), log_probs.new_zeros(len(log_probs))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor, upstream: Tensor) -> tuple[Tensor, None]:
+        log_probs, live = ctx.saved_tensors
+        upstream = upstream[:, None, None]
+        excess = log_probs.exp().mul_(upstream)
+        # torch gives NaN for an impossible class, and for all of an utterance with no alignment.
+        nothing = (log_probs == -torch.inf).logical_or_(~live[..., None] | (upstream == 0))
+        return torch.sub(gradient, excess, out=excess).masked_fill_(nothing, 0), None
+
+
 def _tiled(
     projection: Projection,
     batch: _Batch,
     blank: int,
+    zero_infinity: bool,
     weights: Tensor | None,
     summed: bool,
     tile_rows: int | None,
@@ -188,15 +219,14 @@ def _tiled(
     hidden = projection.views[0]
     count, length, device = len(hidden), hidden.shape[1], hidden.device
     classes = F.pad(batch.labels, (1, 0), value=blank).to(device, non_blocking=True)
-    live = torch.arange(length, device="cpu") < batch.frames[:, None]
-    index = live.flatten().nonzero().squeeze(1).to(device, non_blocking=True)
+    index = batch.live(length).flatten().nonzero().squeeze(1).to(device, non_blocking=True)
     utterance = index // length
     trained = any(x is not None and x.requires_grad for x in projection.tensors)
     occupancies = trained and torch.is_grad_enabled()
     # An enclosing checkpoint must not take the alignment's short-lived graph for part of its own.
     with torch.no_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
         aligned, shares = _align(projection, batch, classes, occupancies)
-    zeroed = aligned.isinf() & batch.zero_infinity
+    zeroed = _zeroed(aligned, zero_infinity, weights)
     aligned = aligned.masked_fill(zeroed, 0)
     weights = (~zeroed).to(aligned.dtype) if weights is None else weights.masked_fill(zeroed, 0)
     if shares is not None:
@@ -244,7 +274,8 @@ def linear_ctc_loss(
         reduction: `"mean"` over the utterances of the loss per label, as in torch; `"sum"` or
             `"none"`.
         zero_infinity: an utterance that cannot be aligned adds 0, and not inf.
-        utterance_weight: `[B]`, a factor of each utterance's loss. It gets no gradient.
+        utterance_weight: `[B]`, a factor of each utterance's loss. It gets no gradient. With 0, an
+            utterance adds nothing even if it cannot be aligned.
 
     `target` and the lengths are read on the host, so giving them on the CPU spares a wait.
 
@@ -257,7 +288,7 @@ def linear_ctc_loss(
     if tile_rows is not None:
         check_range("tile_rows", tile_rows, 1)
     projection = projection_of([hidden], weight, bias)
-    batch = _checked_batch(projection, target, input_lengths, target_lengths, blank, zero_infinity)
+    batch = _checked_batch(projection, target, input_lengths, target_lengths, blank)
     too_short = batch.sizes + batch.repeats().sum(1) > batch.frames
     wide, summed = accumulation_dtype(hidden.dtype), reduction != "none"
     weights = checked_weights("utterance_weight", utterance_weight, hidden.shape[:1], hidden)
@@ -267,14 +298,16 @@ def linear_ctc_loss(
         weights = share if weights is None else weights * share
     if not hidden.shape[:2].numel():
         # torch refuses these. An utterance with no frames can only be empty.
-        nll = torch.where(too_short & (not zero_infinity), torch.inf, 0).to(hidden.device, wide)
-        nothing = sum(x.flatten()[:0].sum() for x in projection.tensors if x is not None)
-        loss = nll + nothing
+        nll = torch.where(too_short, torch.inf, 0).to(hidden.device, wide)
+        nll = nll + sum(x.flatten()[:0].sum() for x in projection.tensors if x is not None)
     elif projection.weight is not None:
-        loss, nll = _tiled(projection, batch, blank, weights, summed, tile_rows)
+        loss, nll = _tiled(projection, batch, blank, zero_infinity, weights, summed, tile_rows)
         return CtcOutput(loss, nll, too_short)
     else:
         log_probs = hidden.to(wide) if weight is LOG_PROBS else hidden.log_softmax(-1, dtype=wide)
-        loss = nll = batch.nll(log_probs, blank)
-    loss = loss if weights is None else loss * weights
+        live = batch.live(hidden.shape[1]).to(hidden.device, non_blocking=True)
+        log_probs, zeros = _TrueGradient.apply(log_probs, live)
+        nll = batch.nll(log_probs, blank) + zeros
+    nll = nll.masked_fill(_zeroed(nll, zero_infinity, weights), 0)
+    loss = nll if weights is None else nll * weights
     return CtcOutput(loss.sum() if summed else loss, nll.detach(), too_short)

@@ -20,8 +20,9 @@ class MeanByGroup(Named):
     """A `Mean` for each of `groups`, logged as `<name>_<group>`.
 
     The value `<name>_by_group` is `(totals, weights, places)`: tensors that broadcast together,
-    of which `places` says to which of `groups` each element belongs. A group is logged once it has
-    a weight. `groups` may be a list that grows between updates, alike on every rank.
+    of which `places` says to which of `groups` each element belongs, or -1 for none. A group is
+    logged once it has a weight. `groups` may be a list that grows between updates, alike on every
+    rank.
     """
 
     name: str
@@ -41,8 +42,8 @@ class MeanByGroup(Named):
             return {}
         *parts, places = torch.broadcast_tensors(*values[self._entry()])
         both = torch.stack([part.flatten().double() for part in parts])
-        sums = both.new_zeros(2, len(self.groups))
-        return {self._entry(): sums.index_add_(1, places.flatten(), both)}
+        sums = both.new_zeros(2, 1 + len(self.groups))
+        return {self._entry(): sums.index_add_(1, places.flatten() + 1, both)[:, 1:].contiguous()}
 
     def log(self, totals: Totals) -> None:
         if self._entry() not in totals:

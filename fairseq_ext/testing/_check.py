@@ -25,10 +25,15 @@ RULES = {
         "the criterion must leave its sample unchanged",
         "an in-place operation on the target, or a key that is added or popped; copy it first",
     ),
+    "learns": (
+        "the loss must be finite, have a sample_size above 0, and give the model a gradient",
+        "a logarithm of 0, a sample_size that counts nothing, or a loss that is detached, as the "
+        "nll and kl of a linear_* result are",
+    ),
     "fused": (
         "the loss must not depend on whether the head is fused",
         "using head.features or head.weight directly, or leaving out bias=head.bias. Unfused, "
-        "they are log-probabilities; give all three to a linear_* loss",
+        "they are the model's own scores; give all three to a linear_* loss",
     ),
     "padding": (
         "padding must change nothing",
@@ -94,7 +99,7 @@ def check_criterion(
         model: the flags of a model and its task. By default, a transformer and then an LSTM.
         data: a data folder. By default, generated text for translation or a language model.
         user_dir: the package that registers the criterion, unless it is imported already.
-        skip: the rules to leave out: sample, fused, padding, split, reference, dummy.
+        skip: the rules to leave out: sample, learns, fused, padding, split, reference, dummy.
         ranks: with 2, real processes must also agree with one. They take some seconds to start.
         num_updates: the place in the run. By default, any ramp or warm-up has ended.
         tolerance: for a gradient, as a share of the largest.

@@ -63,6 +63,20 @@ class Rules:
             self._job.run([batch], training)
             yield from _changes(before, batch, "sample")
 
+    def learns(self) -> Iterator[str]:
+        for training, where in ((True, ""), (False, "in validation, ")):
+            found = self._job.run([self._job.batch()], training)
+            loss, size = map(float, found.numbers.values())
+            if not math.isfinite(loss):
+                yield f"{where}the loss is {loss}"
+            if not 0 < size < math.inf:
+                yield f"{where}sample_size is {size:g}"
+            for name, gradient in found.changes.items():
+                if not gradient.isfinite().all():
+                    yield f"the gradient of {name} is NaN or infinite"
+            if training and not any(gradient.any() for gradient in found.changes.values()):
+                yield "no weight has a gradient: the loss is detached"
+
     def fused(self) -> Iterator[str]:
         def unfused(training: bool) -> Outcome:
             with replaced(self._job.model, fused_head=lambda **_: None):

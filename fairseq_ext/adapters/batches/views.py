@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ...functional import not_compiled
-from ..model import communicates, uncompiled
+from ..model import SharedMasks, communicates, uncompiled
 from .layout import BatchLayout
 
 NoiseFunction = Callable[[Tensor], Tensor]
@@ -39,23 +39,31 @@ def two_views(
     *,
     detach: bool = False,
     separate: bool = False,
+    same_masks: bool = False,
 ) -> list[Inputs]:
     """The inputs of one doubled pass, or of two passes. `detach` cuts the noised embeddings off."""
 
-    def inputs(batch: Mapping[str, Any], copies: int) -> Inputs:
-        if noise is None:
-            return as_they_are(batch)
-        return partial(_noised, model, batch, sentences, copies, noise, detach)
+    masks = SharedMasks(model) if same_masks and _audio_key(net_input) else None
+
+    @contextmanager
+    def inputs(batch: Mapping[str, Any], views: tuple[int, ...]) -> Iterator[Mapping[str, Any]]:
+        with masks.for_views(views) if masks else nullcontext():
+            if noise is None or views == (0,):
+                yield batch
+            else:
+                with _noised(model, batch, sentences, len(views), noise, detach) as noised:
+                    yield noised
 
     if not separate and layout.is_known(net_input, sentences):
-        return [inputs(layout.select(net_input, sentences, torch.arange(2 * sentences) // 2), 2)]
+        doubled = layout.select(net_input, sentences, torch.arange(2 * sentences) // 2)
+        return [partial(inputs, doubled, (0, 1))]
     if not separate and communicates(model):
         raise RuntimeError(
             "the batch has as many sentences as positions, so it is unclear which entries of "
             "net_input have a row per sentence. This rank alone would run the model twice, which "
             "a model that communicates, as a sharded one does, cannot do. Choose another batch size"
         )
-    return [as_they_are(net_input), inputs(net_input, 1)]
+    return [partial(inputs, net_input, (view,)) for view in (0, 1)]
 
 
 def split_views(results: list[Tensor]) -> tuple[Tensor, ...]:
@@ -82,6 +90,13 @@ def _input_side(model: Any) -> nn.Module:
     )
 
 
+def _audio_key(net_input: Mapping[str, Any]) -> str | None:
+    values = {key: net_input.get(key) for key in ("src_tokens", "source")}
+    return next(
+        (k for k, x in values.items() if isinstance(x, Tensor) and x.is_floating_point()), None
+    )
+
+
 def _noised_frames(
     net_input: Mapping[str, Any], key: str, copies: int, noise: NoiseFunction
 ) -> Mapping[str, Any]:
@@ -105,10 +120,9 @@ def _noised(
     detach: bool,
 ) -> Iterator[Mapping[str, Any]]:
     """Add noise to the last of each sentence's `copies`: to its audio, or its token embeddings."""
-    for key in ("src_tokens", "source"):
-        if isinstance(net_input.get(key), Tensor) and net_input[key].is_floating_point():
-            yield _noised_frames(net_input, key, copies, noise)
-            return
+    if key := _audio_key(net_input):
+        yield _noised_frames(net_input, key, copies, noise)
+        return
     side: Any = _input_side(model)
     active = side is uncompiled(getattr(model, "decoder", None))
     lookups = 0

@@ -1,4 +1,6 @@
-"""Which corpus and which line each row of a batch came from, and so what it weighs."""
+"""What a task's datasets hold: where each row came from, what it weighs, and its labels."""
 
 # ruff: noqa: F401
-from .marks import Corpora
+from .labels import check_labels
+from .marks import Corpora, weights_in_use
+from .origins import audio_of, file_name

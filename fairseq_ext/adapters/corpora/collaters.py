@@ -5,29 +5,38 @@ They run in the data loader, and are classes since its workers may get them by p
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from fairseq.data import BaseWrapperDataset
+from fairseq.data import BaseWrapperDataset, RoundRobinZipDatasets
 
 CORPUS, WEIGHT = "fairseq_ext_corpus", "fairseq_ext_weight"
+_REPEAT = "fairseq_ext_repeat"
+_NO_CORPUS = -1
 
 
 class Table(NamedTuple):
     """For each part of a dataset, its place among all corpora and its weight; and each line's."""
 
     places: np.ndarray
-    weights: np.ndarray
+    weights: np.ndarray | None = None
     line_weights: np.ndarray | None = None
 
     def mark(self, batch: Any, part: np.ndarray, line: np.ndarray | None = None) -> Any:
-        weights = self.weights[part]
-        weights = weights if self.line_weights is None else weights * self.line_weights[line]
-        # In fp64, since the trainer rounds a batch's fp32 tensors to half precision.
-        weights = torch.from_numpy(weights.astype(np.float64))
-        return {**batch, CORPUS: torch.from_numpy(self.places[part]), WEIGHT: weights}
+        # --pad-to-fixed-bsz adds rows that have no id.
+        target = batch.get("target")
+        spare = (0, max(0, len(target) - len(part)) if torch.is_tensor(target) else 0)
+        places = np.pad(self.places[part], spare, constant_values=_NO_CORPUS)
+        batch = {**batch, CORPUS: torch.from_numpy(places)}
+        if self.weights is not None:
+            weights = self.weights[part].astype(np.float64)
+            weights = weights if self.line_weights is None else weights * self.line_weights[line]
+            # In fp64, since the trainer rounds a batch's fp32 tensors to half precision.
+            batch[WEIGHT] = torch.from_numpy(np.pad(weights, spare))
+        return batch
 
 
 class ById:
@@ -43,7 +52,11 @@ class ById:
         if not (batch := self._collate(items, **options)):
             return batch
         ids = batch["id"].numpy()
-        return self._table.mark(batch, *(self._locate(ids) if self._locate else (ids * 0, ids)))
+        batch = self._table.mark(batch, *(self._locate(ids) if self._locate else (ids * 0, ids)))
+        repeats = Counter(int(x["id"]) for x in items if isinstance(x, dict) and _REPEAT in x)
+        for line, count in repeats.items():
+            batch[CORPUS][np.flatnonzero(ids == line)[:count]] = _NO_CORPUS
+        return batch
 
 
 class ByPart(ById):
@@ -76,3 +89,14 @@ class Numbered(BaseWrapperDataset):
 
     def collater(self, samples: Sequence[Any], **options: Any) -> Any:
         return self.dataset.collater(samples, **options)
+
+
+class EachLineOnce(RoundRobinZipDatasets):
+    """Marks the rows with which a short validation set is filled up to the longest one's length."""
+
+    def __getitem__(self, index: int) -> Any:
+        items = super().__getitem__(index)
+        for key, lines in self._ordered_indices.items() if self.eval_key is None else ():
+            if index >= len(lines):
+                items[key] = {**items[key], _REPEAT: True}
+        return items

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from fairseq.data import ConcatDataset, RoundRobinZipDatasets
@@ -12,12 +15,18 @@ from torch import Tensor
 
 from ...files.weights import read_weights
 from . import origins
-from .collaters import CORPUS, WEIGHT, ById, ByPart, Numbered, Table
+from .collaters import CORPUS, WEIGHT, ById, ByPart, EachLineOnce, Numbered, Table
 
 _NO_LINES = (
     "--sentence-weights does not work with {task}, since {reason}; a translation task can weigh "
     "whole shards or language pairs with --corpus-weights"
 )
+_in_use: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+
+
+def weights_in_use(task: Any) -> str:
+    """Those of its training data, in words that change if any weight does. Empty if it has none."""
+    return _in_use.get(task, "")
 
 
 class Corpora:
@@ -56,34 +65,42 @@ class Corpora:
             )
         self._load, task.load_dataset = task.load_dataset, self._load_and_mark
         for split in task.datasets:
-            self._mark(split)
+            self._mark(split, split == train_subset)
 
     def weights(self, sample: Mapping[str, Any]) -> Tensor:
         """`[B]`, each training row's. A dummy batch may be a validation batch, and have none."""
         return _entry(sample, WEIGHT).float()
 
     def of(self, sample: Mapping[str, Any]) -> Tensor:
-        """`[B]`, the place in `names` of each row's corpus."""
+        """`[B]`, the place in `names` of each row's corpus; -1 if it only fills the batch."""
         return _entry(sample, CORPUS)
 
     def _load_and_mark(self, split: str, *args: Any, **kwargs: Any) -> Any:
         # A dataset and its collater refer to each other, which would keep an old shard in memory.
         _unmark(self._task.datasets.get(split))
         result = self._load(split, *args, **kwargs)
-        self._mark(split)
+        # To validate on the training split, fairseq loads it without its further shards.
+        self._mark(split, split == self._train_subset and kwargs.get("combine") is not False)
         return result
 
-    def _mark(self, split: str) -> None:
-        if split != self._train_subset and not self._by_corpus:
+    def _mark(self, split: str, training: bool) -> None:
+        if not (training or self._by_corpus):
             return
-        dataset, task = self._task.datasets[split], self._task
+        dataset, task, table = (
+            self._task.datasets[split],
+            self._task,
+            partial(self._table, training),
+        )
         if origins.is_multilingual(task) and (names := origins.pair_names(task, split, dataset)):
-            _mark_pairs(dataset, self._table(split, names))
+            _mark_pairs(dataset, table(names))
+            if not training and type(dataset) is RoundRobinZipDatasets:
+                dataset.__class__ = EachLineOnce
         elif shards := origins.shards_of(split, dataset):
-            table = self._table(split, shards.names, int(shards.lines.sum()))
-            dataset.collater = ById(dataset, table, shards.locate)
+            dataset.collater = ById(
+                dataset, table(shards.names, int(shards.lines.sum())), shards.locate
+            )
         elif not origins.has_corpora(task) and (found := origins.kept_lines(dataset)):
-            dataset.collater = ById(dataset, self._table(split, [split], *found), None)
+            dataset.collater = ById(dataset, table([split], *found), None)
         else:
             raise ValueError(
                 f"{type(task).__name__} loads {split} as a {type(dataset).__name__}, whose ids do "
@@ -92,12 +109,12 @@ class Corpora:
             )
 
     def _table(
-        self, split: str, names: Sequence[str], lines: int = 0, kept: np.ndarray | None = None
+        self, training: bool, names: Sequence[str], lines: int = 0, kept: np.ndarray | None = None
     ) -> Table:
         self.names += [name for name in names if name not in self.names]
         places = np.array([self.names.index(name) for name in names], np.int64)
-        if split != self._train_subset:
-            return Table(places, np.ones(len(names)))
+        if not training:
+            return Table(places)
         for name in self._by_name:
             if name not in names:
                 raise ValueError(
@@ -106,10 +123,17 @@ class Corpora:
         weights = np.array([self._by_name.get(name, 1.0) for name in names])
         if not weights.any():
             raise ValueError("every weight in --corpus-weights is 0, so nothing would be trained")
-        if not self._file:
-            return Table(places, weights)
-        by_line = read_weights(Path(self._file), lines, " with ".join(names))
-        return Table(places, weights, by_line if kept is None else by_line[kept])
+        parts = [f"corpus weights {self._by_name}"] if self._by_name else []
+        by_line = None
+        if self._file:
+            by_line = read_weights(Path(self._file), lines, " with ".join(names))
+            parts.append(
+                f"{len(by_line):,} sentence weights with the mean {by_line.mean(dtype=float):.4g} "
+                f"(checksum {hashlib.sha256(by_line.data).hexdigest()[:8]})"
+            )
+            by_line = by_line if kept is None else by_line[kept]
+        _in_use[self._task] = ", and ".join(parts)
+        return Table(places, weights, by_line)
 
 
 def _unmark(dataset: Any) -> None:
@@ -123,7 +147,8 @@ def _mark_pairs(dataset: Any, table: Table) -> None:
     if isinstance(dataset, RoundRobinZipDatasets):
         for number, part in enumerate(dataset.datasets.values()):
             own = slice(number, number + 1)
-            part.collater = ById(part, Table(table.places[own], table.weights[own]), None)
+            weights = None if table.weights is None else table.weights[own]
+            part.collater = ById(part, Table(table.places[own], weights), None)
         return
     if isinstance(dataset, ConcatDataset):
         dataset.datasets = [Numbered(part, number) for number, part in enumerate(dataset.datasets)]

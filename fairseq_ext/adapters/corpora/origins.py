@@ -87,3 +87,18 @@ def pair_names(task: Any, split: str, dataset: Any) -> list[str] | None:
     if (keys := getattr(dataset, "keys", None)) is None:
         keys = [part["key"] for part in task.data_manager.get_split_data_param_list(split, 1)]
     return [key.removeprefix("main:") for key in keys]
+
+
+def audio_of(dataset: Any) -> Any:
+    """The dataset that has the files, inside those that add labels."""
+    return _inner(dataset, lambda part: not hasattr(part, "dataset"))
+
+
+def file_name(dataset: Any, index: int) -> str | None:
+    """Of a clip. None if the dataset is not one of audio files."""
+    audio = audio_of(dataset)
+    if hasattr(audio, "text_compressor") and hasattr(audio, "fnames"):
+        name = audio.fnames[index]
+        return audio.text_compressor.decompress(name.as_py() if hasattr(name, "as_py") else name)
+    names = getattr(audio, "audio_names", None) or getattr(audio, "audio_paths", None)
+    return names and names[index]

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ...functional import LOG_PROBS, LogProbs
 from ..batches import BatchLayout, Inputs, NoiseFunction, as_they_are, split_views, two_views
-from ..model import masking_times, reading_layers
+from ..model import KEPT_LAYERS, framing, masking_times, reading_layers
 from .output_layer import OutputLayerReader, Wanted
 
 logger = logging.getLogger(__name__)
@@ -88,7 +88,11 @@ def _lengths(model: Any, net_input: Mapping[str, Any], output: Any, scores: Tens
         )
     if (padding := named["padding_mask"]) is None:
         return torch.full(scores.shape[1:2], len(scores), device="cpu")
-    return (~padding).sum(-1).cpu()
+    frames = (~padding).sum(-1)
+    if "source" in net_input and net_input.get("padding_mask") is not None:
+        # wav2vec 2.0 takes a clip that is shorter than one frame for one as long as the batch.
+        frames = frames * ((~net_input["padding_mask"]).sum(-1) >= framing(model)[0])
+    return frames.cpu()
 
 
 def _split(head: CtcHead) -> list[CtcHead]:
@@ -111,6 +115,7 @@ class CtcReader:
         *,
         views: int = 1,
         noise: NoiseFunction | None = None,
+        same_masks: bool = False,
         mask_factor: float = 1.0,
         layers: Sequence[int] = (),
         read: Callable[[Any], Any] | None = None,
@@ -123,8 +128,8 @@ class CtcReader:
             )
         inputs = [as_they_are(net_input)]
         if views == 2:
-            sentences, separate = len(sample["target"]), read is not None
-            inputs = two_views(model, net_input, sentences, self._layout, noise, separate=separate)
+            how = {"separate": read is not None, "same_masks": same_masks}
+            inputs = two_views(model, net_input, len(sample["target"]), self._layout, noise, **how)
         with masking_times(model, mask_factor):
             heads = [
                 self._run(model, sample, one, layers, own_read)
@@ -197,12 +202,17 @@ def encoder_ctc_head(model: Any, output: Any, sample: Mapping[str, Any]) -> CtcH
             f"this criterion needs a model with a CTC output, such as s2t_transformer, which "
             f"{type(model).__name__} lacks; use --criterion fused_label_smoothed_cross_entropy"
         )
+    named: Any = output[1] if isinstance(output, tuple | list) and len(output) > 1 else None
+    encoded: Any = named.get("encoder_out") if isinstance(named, Mapping) else None
+    lower = encoded.get(KEPT_LAYERS, ()) if isinstance(encoded, Mapping) else ()
     stock = _inherits(model, S2TTransformerModel, "get_ctc_output")
     linear = model.encoder.ctc_proj if stock else None
     if linear is None or not _is_plain_linear(linear) or linear.out_features < FEWEST_FUSED_CLASSES:
         log_probs, lengths = model.get_ctc_output(output, sample)
-        return CtcHead(log_probs.transpose(0, 1), LOG_PROBS, None, lengths.cpu(), output=output)
-    encoded = output[1]["encoder_out"]
+        extras = ({**named, "encoder_out": {**encoded, "encoder_out": [x]}} for x in lower)
+        layers = [model.get_ctc_output((output[0], x), sample)[0].transpose(0, 1) for x in extras]
+        return CtcHead(log_probs.transpose(0, 1), LOG_PROBS, None, lengths.cpu(), layers, output)
     (states, *_), padding = encoded["encoder_out"], encoded["encoder_padding_mask"]
     lengths = _lengths(model, {}, {"padding_mask": padding[0] if padding else None}, states)
-    return CtcHead(states.transpose(0, 1), linear.weight, linear.bias, lengths, output=output)
+    features, *layers = (x.transpose(0, 1) for x in (states, *lower))
+    return CtcHead(features, linear.weight, linear.bias, lengths, layers, output)

@@ -24,6 +24,7 @@ from ..model import communicates, is_teacher, replaced, uncompiled
 from .placeholder import DeferProjection, Deferral, NotFusable, hide_from_compiler
 from .probe import probe
 from .snapshot import Snapshot
+from .softmax_watch import SoftmaxWatch
 from .write_guard import WriteGuard, guarding_whole_pass
 
 logger = logging.getLogger(__name__)
@@ -41,8 +42,8 @@ class Pass(NamedTuple):
 class Wanted(NamedTuple):
     first_output: bool
     """Score the model's first output, as `masked_lm` does, and not its log-probabilities."""
-    logits: bool
-    """Where the head is not fused, give logits instead of log-probabilities."""
+    logits: bool | None
+    """Where the head is not fused, whether to give logits; with None, if the model has any."""
     read: Callable[[Any], Any] | None
     projection: Any = None
     """The module that is the output layer, in a model that has no such method."""
@@ -102,9 +103,17 @@ class OutputLayerReader:
         rest = output, model.get_targets(sample, output), wanted.reading(output)
         if wanted.first_output:
             return Pass(output[0], None, None, *rest)
-        log_probs = wanted.log_probs(model, output)
+        watch = SoftmaxWatch()
+        with nullcontext() if wanted.logits is False else watch:
+            log_probs = wanted.log_probs(model, output)
+        if (logits := watch.logits_of(log_probs)) is not None:
+            return Pass(logits, None, None, *rest)
         if wanted.logits:
-            return Pass(_raw_logits(output, log_probs), None, None, *rest)
+            raise ValueError(
+                f"the criterion asks for logits, but {type(model).__name__} normalises in its own "
+                "way, with no log-softmax at the end; leave out logits=True, and score its "
+                "log-probabilities"
+            )
         return Pass(log_probs, LOG_PROBS, None, *rest)
 
     def _try_fused(
@@ -200,15 +209,3 @@ def _log_probabilities(model: Any, net_output: Any) -> Tensor:
             lsm = adaptive.lsm
             hooks.enter_context(lsm.register_forward_hook(lambda _, __, output: output.clone()))
         return model.get_normalized_probs(net_output, log_probs=True)
-
-
-def _raw_logits(net_output: Any, log_probs: Tensor) -> Tensor:
-    logits = net_output[0] if isinstance(net_output, tuple | list) else net_output
-    if isinstance(logits, Tensor) and logits.shape == log_probs.shape:
-        first, expected = logits.flatten(0, -2)[:1], log_probs.flatten(0, -2)[:1]
-        if torch.allclose(first.float().log_softmax(-1), expected.float(), atol=1e-2):
-            return logits
-    raise ValueError(
-        "--z-loss needs a model whose probabilities are the softmax of its output; "
-        "this one normalises in its own way, so set --z-loss 0"
-    )

@@ -112,7 +112,7 @@ class HeadOptions(NamedTuple):
 
     ignore_prefix_size: int
     masked_lm: bool
-    logits: bool
+    logits: bool | None
     read: Callable[[Any], Any] | None
 
 
@@ -133,6 +133,7 @@ class HeadReader:
         views: int = 1,
         noise: NoiseFunction | None = None,
         separate: bool = False,
+        same_masks: bool = False,
     ) -> list[Head]:
         """A head for each of one or two `views`."""
         refuse_if_unsuited(self._task)
@@ -150,9 +151,8 @@ class HeadReader:
             net_input = {**net_input, "masked_tokens": mask} if len(index) else net_input
         inputs = [as_they_are(net_input)]
         if views == 2:
-            separate = separate or options.read is not None
-            sentences = len(sample["target"])
-            inputs = two_views(model, net_input, sentences, self._layout, noise, separate=separate)
+            how = {"separate": separate or options.read is not None, "same_masks": same_masks}
+            inputs = two_views(model, net_input, len(sample["target"]), self._layout, noise, **how)
         first_output = options.masked_lm or (masked_lm and _lacks_probabilities(model))
         passes = [
             self._output_layer(model, sample, one, Wanted(first_output, options.logits, read))

@@ -3,9 +3,11 @@
 # ruff: noqa: F401
 from .checkpoints import Trained, read_checkpoint, read_raw
 from .classes import class_names
-from .fingerprints import KEY, changed_dictionaries, fingerprints
+from .fingerprints import KEY, PROGRESS, changed_dictionaries, fingerprints
+from .masking import SharedMasks, masking_times
 from .ngrams import block_repeats
-from .speech_encoder import blank_padding, masking_times, reading_layers
+from .recognisers import framing, match_units, store_hubert_encoder
+from .speech_encoder import KEPT_LAYERS, blank_padding, count_layers, keeping_layers, reading_layers
 from .suitability import check_vocabulary, class_names_of, mismatch, refuse_if_unsuited
 from .teacher import Teacher, is_teacher
 from .wrappers import (

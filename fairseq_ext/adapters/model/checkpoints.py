@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
-from fairseq import checkpoint_utils, tasks
+from fairseq import checkpoint_utils, models, tasks
 
 from ...compat.checkpoints import safe_load
 from ...compat.imports import Overlay
+from ...compat.speech import examples_folder
 from ...files import InputError
 from .fingerprints import changed_dictionaries, fingerprints
 from .token_ids import dictionary_ids
@@ -70,6 +72,18 @@ def build_stored_model(task: Any, cfg: Any) -> Any:
         ) from None
 
 
+def _check_registered(cfg: Any, path: Path) -> None:
+    """The task and the model, and those of the encoder that a recogniser was built from."""
+    known = {*tasks.TASK_REGISTRY, *models.MODEL_REGISTRY, *models.ARCH_MODEL_REGISTRY}
+    for part in (getattr(cfg, "model", None), getattr(cfg, "task", None)):
+        if (name := getattr(part, "_name", None)) and name not in known:
+            example = examples_folder() / name.partition("_")[0]
+            where = example if example.is_dir() else "DIR, the package that defines it"
+            raise InputError(f"{path} needs {name}, which fairseq lacks; give --user-dir {where}")
+        if encoder := getattr(part, "w2v_args", None):
+            _check_registered(encoder, path)
+
+
 class Trained:
     """A checkpoint's task and model, with the dictionaries of its own data folder or of `data`."""
 
@@ -78,6 +92,7 @@ class Trained:
         self.path, self.cfg = path, state["cfg"]
         self.data = data or Path(getattr(self.cfg.task, "data", None) or "")
         self.cfg.task.data = str(self.data)
+        _check_registered(self.cfg, path)
         try:
             self.task = tasks.setup_task(self.cfg.task)
             restore_task_state(self.task, state)
@@ -108,7 +123,16 @@ class Trained:
         has_head = f"classification_heads.{head}.out_proj.bias" in weights
         self.classification_head: str | None = head if has_head else None
         self.model = build_stored_model(self.task, self.cfg.model)
-        self.model.load_state_dict(weights, model_cfg=self.cfg.model)
+        try:
+            self.model.load_state_dict(weights, model_cfg=self.cfg.model)
+        except RuntimeError as error:
+            detail = re.sub(r'(?<="), ".*', " and others", str(error).split("\n")[:2][-1].strip())
+            needed = "the fairseq or the --user-dir that trained it"
+            if "adapter" in detail:
+                needed = "fairseq's main branch, which has MMS's adapters"
+            raise InputError(
+                f"{path} does not fit the model that this fairseq builds ({detail}); use {needed}"
+            ) from None
         self.model.eval()
 
     def ids_for(self, tokeniser: Any) -> list[int] | None:

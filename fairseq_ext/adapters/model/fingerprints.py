@@ -9,6 +9,8 @@ from typing import Any
 
 KEY = "fairseq_ext"
 """Our entry in a checkpoint's `extra_state`."""
+PROGRESS = "progress"
+"""Within that, what only resuming needs."""
 
 # The last two are those of the multilingual tasks and of HuBERT.
 _DICTIONARIES = (

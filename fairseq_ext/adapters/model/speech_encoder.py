@@ -1,51 +1,63 @@
-"""Reaching into the encoder of a wav2vec 2.0 or HuBERT: its masking, layers and padding."""
+"""Reaching into the encoder of a speech model: its layers and padding."""
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from fairseq.models.wav2vec.wav2vec2 import TransformerEncoder
 from torch import Tensor
 
-from .wrappers import replaced
+from .wrappers import replaced, uncompiled
 
-logger = logging.getLogger(__name__)
+KEPT_LAYERS = "fairseq_ext_layers"
 
 
-@cache
-def _warn_of_no_masking() -> None:
-    logger.warning(
-        "the model masks no frames, so its two views differ by dropout alone; set its apply_mask "
-        "and mask_prob"
-    )
+def _encoder(model: Any) -> tuple[Any, Sequence[Any]]:
+    """That of speech to text, or else one of the kind of wav2vec 2.0's, and its layers."""
+    if hasattr(encoder := uncompiled(getattr(model, "encoder", None)), "transformer_layers"):
+        return encoder, encoder.transformer_layers
+    encoders = [module for module in model.modules() if isinstance(module, TransformerEncoder)]
+    if len(encoders) != 1:
+        raise ValueError(
+            "inter_ctc needs one encoder of the kind of wav2vec 2.0's or s2t_transformer's, and "
+            f"{type(model).__name__} has {len(encoders)}"
+        )
+    return encoders[0], encoders[0].layers
+
+
+def count_layers(model: Any) -> int:
+    """Of a speech model's encoder."""
+    return len(_encoder(model)[1])
+
+
+def _encoder_below(model: Any, numbers: Sequence[int]) -> tuple[Any, Sequence[Any]]:
+    if max(numbers) >= (last := count_layers(model)):
+        raise ValueError(
+            f"--inter-ctc-layers must be below the model's last layer, {last}, got {max(numbers)}"
+        )
+    return _encoder(model)
 
 
 @contextmanager
-def masking_times(model: Any, factor: float) -> Iterator[None]:
-    """Multiply the model's `mask_prob` by `factor`."""
-    if factor == 1:
-        yield
-        return
-    modules = list(model.modules())
-    owner = next((module for module in modules if "mask_prob" in vars(module)), None)
-    if owner is None:
-        raise ValueError(
-            f"{type(model).__name__} has no mask_prob to multiply; set --cr-ctc-mask-factor 1"
-        )
-    if not owner.mask_prob or any(vars(module).get("apply_mask") is False for module in modules):
-        _warn_of_no_masking()
-    elif owner.mask_prob * factor >= 1:
-        raise ValueError(
-            f"--cr-ctc-mask-factor {factor:g} times the model's mask_prob {owner.mask_prob:g} "
-            "asks for as many masked frames as there are; lower either, so that their product is "
-            "below 1"
-        )
-    with replaced(owner, mask_prob=owner.mask_prob * factor):
+def keeping_layers(model: Any, numbers: Sequence[int]) -> Iterator[None]:
+    """Have an encoder-decoder's output hold these layers' states, for `encoder_ctc_head`."""
+    encoder, states = _encoder_below(model, numbers)[0], list[Tensor]()
+
+    def keep(_encoder: Any, _args: Any, output: dict[str, Any]) -> dict[str, Any]:
+        norm = getattr(encoder, "layer_norm", None) or (lambda state: state)
+        # A frozen encoder's norm stays frozen.
+        with torch.set_grad_enabled(output["encoder_out"][0].requires_grad):
+            return {**output, KEPT_LAYERS: [norm(state) for state in states[-len(numbers) :]]}
+
+    with ExitStack() as hooks:
+        for number in numbers:
+            layer = encoder.transformer_layers[number - 1]
+            hooks.enter_context(layer.register_forward_hook(lambda _, __, x: states.append(x)))
+        hooks.enter_context(encoder.register_forward_hook(keep))
         yield
 
 
@@ -58,18 +70,7 @@ def reading_layers(model: Any, numbers: Sequence[int], states: list[Tensor]) -> 
     if not numbers:
         yield
         return
-    encoders = [module for module in model.modules() if isinstance(module, TransformerEncoder)]
-    if len(encoders) != 1:
-        raise ValueError(
-            f"inter_ctc needs one encoder of the kind of wav2vec 2.0's, and {type(model).__name__} "
-            f"has {len(encoders)}"
-        )
-    (encoder,), inputs = encoders, {}
-    if max(numbers) >= len(encoder.layers):
-        raise ValueError(
-            f"--inter-ctc-layers must be below the model's last layer, {len(encoder.layers)}, got "
-            f"{max(numbers)}"
-        )
+    (encoder, layers), inputs = _encoder_below(model, numbers), {}
     extract_features = encoder.extract_features
 
     def note_input(place: int, _layer: Any, args: tuple[Tensor, ...]) -> None:
@@ -87,7 +88,7 @@ def reading_layers(model: Any, numbers: Sequence[int], states: list[Tensor]) -> 
         return result
 
     with ExitStack() as hooks, replaced(encoder, extract_features=extract_and_read):
-        for place, layer in enumerate(encoder.layers):
+        for place, layer in enumerate(layers):
             hooks.enter_context(layer.register_forward_pre_hook(partial(note_input, place)))
         yield
 

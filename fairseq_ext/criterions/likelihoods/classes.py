@@ -11,7 +11,7 @@ from torch import Tensor
 from ...functional import Terms, cross_entropy, linear_objective
 from ...metrics import Average, ConfusionMatrix, Correlation, Mean, RankCorrelation, Statistic
 from .. import Model, Sample, Task, class_names
-from .._flags import SmoothingConfig, flag, read_numbers, within
+from .._flags import SmoothingConfig, flag, number, read_numbers, within
 from ..terms import Passes, Values, Views
 from .likelihood import Likelihood, LikelihoodConfig, with_terms
 
@@ -25,6 +25,7 @@ _FOR_CLASSES = (
 
 @dataclass
 class ClassesConfig(LikelihoodConfig, SmoothingConfig):
+    r3f_lambda: Any = number(1.0, "weight of the KL term; 0 turns it off", within())
     classification_head_name: str = flag("sentence_classification_head", "the head to train")
     regression_target: bool = flag(False, "predict numbers instead of classes")
     class_weights: Any = flag(None, "weights by label, as in spam=3,ham=1, or 'balanced'")

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ...metrics import Sum
-from .. import Sample, Task
+from .. import Sample, Task, audio_of, file_name
 from ..terms import Values
 
 logger = logging.getLogger(__name__)
@@ -19,23 +19,9 @@ def refuse_unpadded_audio(task: Task) -> None:
     if getattr(getattr(task, "cfg", None), "pad_audio", True) is False:
         raise ValueError(
             "with pad_audio off, the task crops each batch's audio to its shortest clip while the "
-            "transcripts stay whole; set task.pad_audio=true, or give --pad-audio"
+            "transcripts stay whole; give +task.pad_audio=true (with no + if the config has that "
+            "key), or --pad-audio"
         )
-
-
-def _audio_of(dataset: Any) -> Any:
-    """The dataset that has the files, inside those that add labels."""
-    while hasattr(dataset, "dataset"):
-        dataset = dataset.dataset
-    return dataset
-
-
-def _file_name(audio: Any, index: int) -> str | None:
-    if hasattr(audio, "text_compressor"):
-        name = audio.fnames[index]
-        return audio.text_compressor.decompress(name.as_py() if hasattr(name, "as_py") else name)
-    names = getattr(audio, "audio_names", None) or getattr(audio, "audio_paths", None)
-    return names and names[index]
 
 
 def _length(net_input: Sample, row: int) -> int | None:
@@ -52,7 +38,7 @@ class Clips:
         self._checked: dict[str, Any] = {}
 
     def _splits(self) -> dict[str, Any]:
-        return {split: _audio_of(x) for split, x in getattr(self._task, "datasets", {}).items()}
+        return {split: audio_of(x) for split, x in getattr(self._task, "datasets", {}).items()}
 
     def refuse_cropped(self) -> None:
         """Data is loaded after the criterion is built, so each batch asks."""
@@ -86,6 +72,6 @@ class Clips:
         splits = sorted(self._splits().items(), key=lambda x: x[0].startswith("train") != training)
         for _, audio in splits:
             sizes = getattr(audio, "sizes", ())
-            if index < len(sizes) and sizes[index] == length and (name := _file_name(audio, index)):
+            if index < len(sizes) and sizes[index] == length and (name := file_name(audio, index)):
                 return name
         return f"the {'training' if training else 'validation'} clip with the id {index}"

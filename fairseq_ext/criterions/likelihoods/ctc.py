@@ -61,13 +61,17 @@ class Ctc(Likelihood):
 
     def run(self, model: Model, sample: Sample, passes: Passes) -> Views:
         if "target" not in sample:
-            raise ValueError("fused_ctc needs one transcript per clip; set task.single_target=true")
+            raise ValueError(
+                "fused_ctc needs one transcript per clip; give +task.single_target=true (with no + "
+                "if the config has that key), or --single-target"
+            )
         self._clips.refuse_cropped()
         heads = self.ctc_heads(
             model,
             sample,
             views=passes.views,
             noise=passes.noise,
+            same_masks=passes.same_masks,
             mask_factor=passes.mask_factor,
             layers=passes.layers,
             read=passes.read,
@@ -96,7 +100,8 @@ class Ctc(Likelihood):
             values.update(added, loss=values["loss"] + added["loss"])
         if self.terms or values["sample_size"] != values["ntokens"]:
             values["nll_loss"] = nll[:, 0].sum() / len(scored)
-        fate = "adds nothing" if self.cfg.zero_infinity else "is infinite, without --zero-infinity"
+        infinite = "is infinite, without --zero-infinity or a weight of 0"
+        fate = "adds nothing" if self.cfg.zero_infinity else infinite
         short = result.too_short[: len(sample["target"])]
         values.update(self._clips.count_short(short, sample, model.training, f"its loss {fate}"))
         return values if model.training else {**values, **self._transcripts(scored[0], sample)}

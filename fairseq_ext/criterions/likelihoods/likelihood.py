@@ -11,9 +11,10 @@ import torch
 from ...functional import Terms
 from ...metrics import MeanByGroup, ModelValues, Statistic
 from .. import Criterion, CriterionConfig, Model, Sample, Task
-from .._flags import BackendConfig, changed_flags, flag, read_flags, read_names
+from .._flags import BackendConfig, flag, flags_of_others, given_flags, read_flags, read_names
 from ..terms import (
     CTC_TERMS,
+    JOINT_CTC_TERMS,
     TERMS,
     DistillConfig,
     ModelLosses,
@@ -59,27 +60,32 @@ def _build_terms(cfg: LikelihoodConfig, task: Task, known: TermTable) -> dict[st
     names = [name for name in read_names(cfg.loss_terms) if name != "none"]
     for name in names:
         if name in CTC_TERMS and name not in known:
-            raise ValueError(f"--loss-terms {name} needs --criterion fused_ctc")
+            joint = ", or for one with a decoder fused_label_smoothed_cross_entropy_with_ctc"
+            raise ValueError(
+                f"--loss-terms {name} needs --criterion fused_ctc, for a model with no decoder"
+                + joint * (name in JOINT_CTC_TERMS)
+            )
         if name not in known:
             raise ValueError(
                 f"--loss-terms names {name!r}, which is not a term; choose from {', '.join(known)}"
             )
-    for name, term in known.items():
-        # Only a warning, since the task or the model may have a flag of the same name.
-        for unused in () if name in names else changed_flags(term.config, cfg):
-            logger.warning(f"the criterion ignores {unused}, since {name} is not in --loss-terms")
-    terms = {
-        name: term(read_flags(term.config, cfg), task)
-        for name, term in known.items()
-        if name in names
-    }
-    terms = {name: term for name, term in terms.items() if term.has_weight}
+    flags = {name: read_flags(term.config, cfg) for name, term in known.items() if name in names}
+    terms = {name: known[name](x, task) for name, x in flags.items() if known[name].has_weight(x)}
     if {"r3f", "rdrop"} <= terms.keys() and cfg.r3f_include_padding:
         raise ValueError(
             "--r3f-include-padding does not work with rdrop, which shares its KL and leaves "
             "padding out; leave the flag out"
         )
     return terms
+
+
+def _warn_if_equal(views: Views) -> None:
+    first, second = (getattr(x, "features", x).detach().float() for x in views.scores)
+    if first.numel() and (first - second).abs().max() <= 1e-6 * first.abs().max():
+        logger.warning(
+            "the second view equals the first, so their KL is 0 and the second pass is wasted; "
+            "give the model dropout, or r3f a larger --eps"
+        )
 
 
 class Likelihood(Criterion):
@@ -95,7 +101,9 @@ class Likelihood(Criterion):
         super().__init__(cfg, task)
         self.terms = _build_terms(cfg, task, self.known_terms)
         if self.terms:
-            logger.info(f"the loss has the terms {', '.join(self.terms)}")
+            described = (f"{name} ({term})" for name, term in self.terms.items())
+            logger.info(f"the loss has the terms {', '.join(described)}")
+        self._views_compared = False
         two_passes = self.reads_output and bool(self.terms.keys() & {"r3f", "rdrop"})
         self.dynamic_graph |= two_passes or "model" in self.terms
         self._may_warn = "model" not in self.terms
@@ -106,6 +114,17 @@ class Likelihood(Criterion):
         if "report_by_corpus" in self.data_flags:
             by_corpus = MeanByGroup("nll_loss", self.corpora.names, bits=True)
             self.statistics = (*self.statistics, by_corpus)
+
+    def before_training(self, trainer: Any) -> None:
+        """Refuse the flag of a term that is off, unless it is another's flag of the same name."""
+        names, config = read_names(self.cfg.loss_terms), getattr(type(self), "__dataclass")
+        for name, term in () if names == ["none"] else self.known_terms.items():
+            given = () if name in names else given_flags(term.config, config, self.cfg)
+            for unused in (x for x in given if x not in flags_of_others(trainer)):
+                raise ValueError(
+                    f"--{unused.replace('_', '-')} would do nothing, since {name} is not in "
+                    f"--loss-terms; give --loss-terms {','.join([*names, name])}, or leave it out"
+                )
 
     def run(self, model: Model, sample: Sample, passes: Passes) -> Views:
         raise NotImplementedError
@@ -137,6 +156,9 @@ class Likelihood(Criterion):
         with torch.no_grad():
             teachers = [self.run_teacher(teacher, sample) for teacher in passes.teachers]
         views = self.run(model, sample, passes)
+        if passes.views == 2 and not self._views_compared:
+            self._views_compared = True
+            _warn_if_equal(views)
         if self.is_weighted and model.training and not self.step.is_dummy_batch:
             views = replace(views, weights=self.corpora.weights(sample))
         for term in active:

@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ...functional import ObjectiveOutput, Terms
+from ...functional import LOG_PROBS, ObjectiveOutput, Terms
 from ...metrics import Mean, Perplexity, Ratio
 from .. import Head, Model, Sample, Task
 from .._flags import SmoothingConfig, flag, within
-from ..terms import Values
+from ..terms import Passes, Values, Views
 from .likelihood import with_terms
 from .tokens import NLL, Tokens, TokensConfig, nll_loss
 
@@ -45,10 +45,20 @@ class SmoothedTokens(Tokens):
 
     def __init__(self, cfg: SmoothedConfig, task: Task) -> None:
         super().__init__(cfg, task)
-        self.head_options.update(ignore_prefix_size=cfg.ignore_prefix_size, logits=cfg.z_loss > 0)
+        logits = None if cfg.z_loss else False
+        self.head_options.update(ignore_prefix_size=cfg.ignore_prefix_size, logits=logits)
         self.loss_options.update(
             label_smoothing=cfg.label_smoothing, smooth_over=cfg.smooth_over, z_loss=cfg.z_loss
         )
+
+    def run(self, model: Model, sample: Sample, passes: Passes) -> Views:
+        views = super().run(model, sample, passes)
+        if self.cfg.z_loss and views.scores[0].weight is LOG_PROBS:
+            raise ValueError(
+                "--z-loss needs a model whose probabilities are a softmax; this one normalises in "
+                "its own way, so set --z-loss 0"
+            )
+        return views
 
     def describe(self, sample: Sample, head: Head, result: ObjectiveOutput, terms: Terms) -> Values:
         cfg, loss = self.cfg, result.loss

@@ -46,7 +46,7 @@ class Tokens(Likelihood):
         check_vocabulary(task)
         super().__init__(cfg, task)
         self.sentence_avg = bool(getattr(cfg, "sentence_avg", False))
-        self.head_options: dict[str, Any] = {}
+        self.head_options: dict[str, Any] = {"logits": False}
         self.loss_options: dict[str, Any] = {
             "ignore_index": self.padding_idx,
             "backend": cfg.loss_backend,
@@ -57,7 +57,8 @@ class Tokens(Likelihood):
         if passes.views == 1:
             heads: Sequence[Head] = [self.head(model, sample, **options)]
         else:
-            options.update(noise=passes.noise, separate=self.reads_output)
+            options.update(noise=passes.noise, same_masks=passes.same_masks)
+            options.update(separate=self.reads_output)
             heads = self.twin_heads(model, sample, **options)
         head = heads[0]
         per_sentence = 1 if self.sentence_avg else head.ntokens / max(1, len(sample["target"]))

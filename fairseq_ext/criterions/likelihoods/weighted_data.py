@@ -1,8 +1,6 @@
 """The flags that weigh a training sentence, and log by corpus."""
 
-import argparse
 import logging
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +8,7 @@ from fairseq.dataclass import FairseqDataclass
 from omegaconf import II
 
 from .. import Corpora, Task
-from .._flags import flag, read_numbers, within
+from .._flags import flag, flags_of, read_numbers, within
 
 logger = logging.getLogger(__name__)
 
@@ -25,17 +23,10 @@ class DataConfig(FairseqDataclass):
     train_subset: Any = II("dataset.train_subset")
 
 
-def _flags_of(task: Task) -> set[str]:
-    parser = argparse.ArgumentParser()
-    with suppress(Exception):  # it may count on flags that only the real parser has
-        type(task).add_args(parser)  # type: ignore[attr-defined]
-    return {action.dest for action in parser._actions}
-
-
 def data_settings(cfg: DataConfig, task: Task) -> dict[str, Any]:
     """Those that are given. On the command line, a flag that the task has too is the task's."""
     given = {name: value for name in _FLAGS if (value := getattr(cfg, name))}
-    for name in given.keys() & (_flags_of(task) if given else ()):
+    for name in given.keys() & (flags_of(type(task)) if given else ()):
         if getattr(getattr(task, "args", None) or task.cfg, name, None) == given[name]:
             logger.info(f"--{name.replace('_', '-')} is left to the task, which has such a flag")
             del given[name]

@@ -15,9 +15,11 @@ TERMS: dict[str, type[Term]] = {
     "model": ModelLosses,
 }
 CTC_TERMS = {**TERMS, "cr_ctc": CrCtc, "inter_ctc": InterCtc}
+JOINT_CTC_TERMS = {**TERMS, "inter_ctc": InterCtc}
 
 __all__ = [
     "CTC_TERMS",
+    "JOINT_CTC_TERMS",
     "TERMS",
     "CrCtcConfig",
     "CtcTerms",

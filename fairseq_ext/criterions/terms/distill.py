@@ -6,7 +6,7 @@ from typing import Any
 from ...functional import Terms
 from ...metrics import Mean
 from .. import Model, Sample, Step, Task, Teacher
-from .._flags import TermConfig, flag, within
+from .._flags import TermConfig, flag, number, within
 from .term import Passes, Term, Values, Views
 
 
@@ -14,8 +14,8 @@ from .term import Passes, Term, Values, Views
 class DistillConfig(TermConfig):
     teacher_path: Any = flag(None, "the teacher's checkpoint; a.pt:b.pt is an ensemble")
     teacher_data: Any = flag(None, "the teacher's data folder, if it has moved")
-    distill_alpha: Any = flag(0.5, "the KL term's share of the loss", within(0, 1))
-    distill_temperature: Any = flag(1.0, "softens both distributions", within(open_low=True))
+    distill_alpha: Any = number(0.5, "the KL term's share of the loss", within(0, 1))
+    distill_temperature: Any = number(1.0, "softens both distributions", within(open_low=True))
 
 
 class Distill(Term):
@@ -26,9 +26,12 @@ class Distill(Term):
         super().__init__(cfg, task)
         self.teacher = Teacher(cfg.teacher_path, task, data=cfg.teacher_data)
 
-    @property
-    def has_weight(self) -> bool:
-        return self.cfg.distill_alpha > 0
+    @staticmethod
+    def has_weight(cfg: DistillConfig) -> bool:
+        return cfg.distill_alpha > 0
+
+    def __str__(self) -> str:
+        return f"alpha {self.cfg.distill_alpha:g}, temperature {self.cfg.distill_temperature:g}"
 
     def ask(self, passes: Passes, model: Model, sample: Sample, step: Step) -> None:
         passes.teachers = self.teacher.models(model, step.sub_model)

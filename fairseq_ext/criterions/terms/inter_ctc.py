@@ -4,15 +4,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...metrics import Mean
-from .. import Model, Sample, Step, Task
-from .._flags import TermConfig, flag, read_names, within
+from .. import Model, Sample, Step, Task, count_layers
+from .._flags import TermConfig, flag, number, read_names, within
 from .term import CtcTerms, Passes, Term, Values, Views
 
 
 @dataclass
 class InterCtcConfig(TermConfig):
-    inter_ctc_layers: Any = flag(None, "the layers to score, counted from 1, as in 4,8")
-    inter_ctc_weight: Any = flag(0.3, "their share of the CTC loss", within(0, 1))
+    inter_ctc_layers: Any = flag(None, "the layers to score, from 1, as in 4,8; else the middle")
+    inter_ctc_weight: Any = number(0.3, "their share of the CTC loss", within(0, 1))
 
 
 class InterCtc(Term):
@@ -24,17 +24,21 @@ class InterCtc(Term):
         given = cfg.inter_ctc_layers
         names = read_names(str(given) if isinstance(given, int) else given)
         self._layers = sorted({int(name) for name in names if name.isdecimal()} - {0})
-        if not names or len(self._layers) != len(names):
+        if len(self._layers) != len(names):
             raise ValueError(
-                "inter_ctc needs --inter-ctc-layers, different numbers from 1 such as the middle "
-                f"layer's, got {given!r}"
+                f"--inter-ctc-layers takes different numbers from 1, as in 4,8, got {given!r}"
             )
 
-    @property
-    def has_weight(self) -> bool:
-        return self.cfg.inter_ctc_weight > 0
+    @staticmethod
+    def has_weight(cfg: InterCtcConfig) -> bool:
+        return cfg.inter_ctc_weight > 0
+
+    def __str__(self) -> str:
+        layers = f"layers {self._layers}" if self._layers else "the middle layer"
+        return f"weight {self.cfg.inter_ctc_weight:g}, {layers}"
 
     def ask(self, passes: Passes, model: Model, sample: Sample, step: Step) -> None:
+        self._layers = self._layers or [max(1, count_layers(model) // 2)]
         passes.layers = self._layers
 
     def weigh(self, terms: Any, views: Views) -> CtcTerms:

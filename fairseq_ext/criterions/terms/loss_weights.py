@@ -45,6 +45,11 @@ class LossWeights:
                     f"(given: {', '.join(self._weights)})"
                 )
 
+    def __str__(self) -> str:
+        weights = [f"{name}={weight:g}" for name, weight in self._weights.items()]
+        ramps = [f"{name} ramped over {a}..{b}" for name, (a, b) in self._ramps.items()]
+        return ", ".join([*(weights or ["every weight 1"]), *ramps])
+
     def check_names(self, terms: Mapping[str, Any]) -> None:
         unmatched = [name for name in {**self._weights, **self._ramps} if name not in terms]
         for name, term in terms.items():

@@ -42,6 +42,9 @@ class ModelLosses(Term):
         self._log_keys = read_names(cfg.log_keys)
         self._totals: dict[str, Tensor] = {}
 
+    def __str__(self) -> str:
+        return str(self._weights)
+
     @staticmethod
     def are_supplied(model: Model, output: Any) -> bool:
         return hasattr(model, "get_losses") or "losses" in _named_outputs(output)

@@ -17,6 +17,8 @@ class Passes:
 
     views: int = 1
     noise: Noise | None = None
+    same_masks: bool = True
+    """Whether a speech model masks the same frames in both views."""
     teachers: list[Model] = field(default_factory=list)
     read: Callable[[Any], Any] | None = None
     """To be called on the model's output for the first view."""
@@ -59,10 +61,14 @@ class Term:
     def __init__(self, cfg: Any, task: Task) -> None:
         self.cfg = cfg
 
-    @property
-    def has_weight(self) -> bool:
+    @staticmethod
+    def has_weight(cfg: Any) -> bool:
         """A term with none is left out, with the passes that it would ask for."""
         return True
+
+    def __str__(self) -> str:
+        """The weights in use, for the log."""
+        raise NotImplementedError
 
     def ask(self, passes: Passes, model: Model, sample: Sample, step: Step) -> None:
         """Add what it needs to `passes`."""
