@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.contenders import step_of
-from benchmarks.harness import Step, compare, measure, resident_megabytes
+from benchmarks.harness import Step, compare_both_ways, measure, resident_megabytes
 from benchmarks.report import OURS, ratio_table, table
 from benchmarks.training import WORK
 from examples.contrastive.run import train_and_test
@@ -34,9 +34,12 @@ def _contender(fused: bool, batch: int) -> Step:
     return step_of(_fused if fused else _plain, [tensor.requires_grad_() for tensor in inputs])
 
 
+def _contenders() -> dict[str, Step]:
+    return {OURS: _contender(True, 16384), "plain formula": _contender(False, 16384)}
+
+
 def loss() -> str:
-    steps = {OURS: _contender(True, 16384), "plain formula": _contender(False, 16384)}
-    return ratio_table(compare(steps, rounds=1))
+    return ratio_table(compare_both_ways(_contenders, rounds=1))
 
 
 def _large_step() -> list[str]:

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.harness import compare
+from benchmarks.allocators import both_ways
+from benchmarks.harness import Result, compare
 from benchmarks.report import OURS, table
 from fairseq_ext.functional import linear_ctc_loss
 
@@ -45,18 +46,21 @@ def steps(
     return {"stock fairseq": stock, OURS: ours}
 
 
+def _by_classes() -> dict[int, list[Result]]:
+    return {n: list(compare(steps(n)).values()) for n in (32, 500, 1000, 2000, 10000)}
+
+
 def head() -> str:
-    rows = []
-    for classes in (32, 500, 1000, 2000, 10000):
-        stock, ours = compare(steps(classes)).values()
+    both, rows = both_ways(_by_classes), []
+    for classes, (stock, ours) in both[0].items():
         rows.append(
             [
                 f"{classes:,}",
-                *(f"{1000 * x.seconds:.0f}" for x in (stock, ours)),
-                f"{stock.seconds / ours.seconds:.2f}",
                 *(f"{x.megabytes:,.0f}" for x in (stock, ours)),
                 f"{ours.megabytes / stock.megabytes:.2f}",
+                *(f"{1000 * x.seconds:.0f}" for x in (stock, ours)),
+                *(f"{x[classes][0].seconds / x[classes][1].seconds:.2f}" for x in both),
             ]
         )
-    header = ["V", "Stock, ms", "Tiled, ms", "Speed-up", "Stock, MB", "Tiled, MB", "Share"]
-    return table(header, rows)
+    memory, time = ["Stock, MB", "Tiled, MB", "Share"], ["Stock, ms", "Tiled, ms", "Speed-up"]
+    return table(["V", *memory, *time, "Speed-up, kept"], rows)

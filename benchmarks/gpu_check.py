@@ -131,7 +131,7 @@ class Race:
             self._seconds_left -= (name in peers) * (time.monotonic() - started)
             torch.cuda.empty_cache()
         if OURS in ready:
-            print(ratio_table(compare(ready, self._rounds, self._device), "Milliseconds"))
+            print(ratio_table([compare(ready, self._rounds, self._device)], "Milliseconds"))
         print("", *notes, sep="\n", flush=True)
 
 

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import torch
 
+from benchmarks.allocators import Both, both_ways, keeps_freed_memory
+
 Step = Callable[[], object]
 
 
@@ -27,7 +29,8 @@ def resident_megabytes(field: str) -> float:
 
 def _release_memory() -> None:
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+    if not keeps_freed_memory():
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def measure(step: Step, device: str = "cpu") -> Result:
@@ -60,3 +63,13 @@ def compare(steps: Mapping[str, Step], rounds: int = 5, device: str = "cpu") -> 
         name: Result(min(t[name].seconds for t in turns), max(t[name].megabytes for t in turns))
         for name in steps
     }
+
+
+def _build_and_compare(build: Callable[[], Mapping[str, Step]], rounds: int) -> dict[str, Result]:
+    return compare(build(), rounds)
+
+
+def compare_both_ways(
+    build: Callable[[], Mapping[str, Step]], rounds: int = 5
+) -> Both[dict[str, Result]]:
+    return both_ways(_build_and_compare, build, rounds)

@@ -11,15 +11,15 @@ from torch.overrides import TorchFunctionMode
 
 from benchmarks import contenders
 from benchmarks.contenders import Problem, bare_products, step_of
-from benchmarks.harness import Step, compare, measure
+from benchmarks.harness import Step, compare, compare_both_ways, measure
 from benchmarks.report import OURS, ratio_table, table
 
 TWO_VIEWS = Problem(vocab=10240)
 
 
-def cross_entropy() -> str:
+def _cross_entropy() -> dict[str, Step]:
     inputs, padded = Problem().inputs(), Problem(padding=0.3).inputs()
-    steps = {
+    return {
         "bare products": bare_products(inputs),
         OURS: step_of(contenders.fused_cross_entropy, inputs),
         "stock fairseq": step_of(contenders.stock_cross_entropy, inputs),
@@ -27,17 +27,15 @@ def cross_entropy() -> str:
         "F.linear_cross_entropy": step_of(contenders.torch_linear_cross_entropy, inputs),
         "torch.compile": step_of(torch.compile(contenders.torch_cross_entropy), inputs),
     }
-    return ratio_table(compare(steps))
 
 
-def linear_loss() -> str:
+def _linear_loss() -> dict[str, Step]:
     inputs = Problem().inputs()
-    steps = {
+    return {
         OURS: step_of(contenders.fused_cross_entropy, inputs),
         "`linear_loss`": step_of(contenders.custom_cross_entropy, inputs),
         "plain formula": step_of(contenders.torch_cross_entropy, inputs),
     }
-    return ratio_table(compare(steps))
 
 
 def _two_views(scored_views: int = 1) -> dict[str, Step]:
@@ -69,20 +67,28 @@ def _all_terms() -> dict[str, Step]:
     }
 
 
+def cross_entropy() -> str:
+    return ratio_table(compare_both_ways(_cross_entropy))
+
+
+def linear_loss() -> str:
+    return ratio_table(compare_both_ways(_linear_loss))
+
+
 def r3f() -> str:
-    return ratio_table(compare(_two_views()))
+    return ratio_table(compare_both_ways(_two_views))
 
 
 def rdrop() -> str:
-    return ratio_table(compare(_two_views(scored_views=2)))
+    return ratio_table(compare_both_ways(partial(_two_views, scored_views=2)))
 
 
 def distillation() -> str:
-    return ratio_table(compare(_distillation()))
+    return ratio_table(compare_both_ways(_distillation))
 
 
 def all_terms() -> str:
-    return ratio_table(compare(_all_terms()))
+    return ratio_table(compare_both_ways(_all_terms))
 
 
 def scaling() -> str:

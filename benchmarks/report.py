@@ -18,18 +18,21 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def ratio_table(results: Mapping[str, Result], unit: str = "Seconds") -> str:
-    """Each contender beside ours. Bare products write into buffers, so they show no memory."""
-    ours, factor = results[OURS], {"Seconds": 1, "Milliseconds": 1000}[unit]
-    rows = []
-    for name, (seconds, megabytes) in results.items():
-        time = float(f"{seconds * factor:.3g}")
-        memory = [f"{megabytes:,.0f}", f"{megabytes / max(ours.megabytes, 1):.1f}"]
-        rows.append(
-            [name, f"{time:g}", f"{seconds / ours.seconds:.2f}"]
-            + (["", ""] if name.startswith("bare") else memory)
-        )
-    return table(["Contender", unit, "× ours", "Extra MB", "× ours"], rows)
+def ratio_table(runs: Sequence[Mapping[str, Result]], unit: str = "Seconds") -> str:
+    """Each contender beside ours. A second run is one with freed memory kept.
+
+    Bare products write into buffers, so they show no memory.
+    """
+    factor, rows = {"Seconds": 1, "Milliseconds": 1000}[unit], []
+    for name, (_, megabytes) in runs[0].items():
+        memory = [f"{megabytes:,.0f}", f"{megabytes / max(runs[0][OURS].megabytes, 1):.1f}"]
+        rows.append([name, *(["", ""] if name.startswith("bare") else memory)])
+        for results in runs:
+            seconds = results[name].seconds
+            time = float(f"{seconds * factor:.3g}")
+            rows[-1] += [f"{time:g}", f"{seconds / results[OURS].seconds:.2f}"]
+    header = ["Contender", "Extra MB", "× ours", unit, "× ours", f"{unit}, kept", "× ours"]
+    return table(header[: len(rows[0])], rows)
 
 
 def _section(name: str) -> re.Pattern[str]:

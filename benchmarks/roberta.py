@@ -18,8 +18,8 @@ INTENTS, PER_INTENT = 8, 24
 SEEDS = (1, 2, 3)
 METHODS = {
     "plain": "--r3f-lambda 0",
-    "R3F": "--r3f-lambda 1",
-    "R4F": "--r3f-lambda 1 --spectral-norm-classification-head",
+    "R3F": "",
+    "R4F": "--spectral-norm-classification-head",
 }
 
 

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.counter import count
-from benchmarks.harness import Step, compare
+from benchmarks.harness import Step, compare_both_ways
 from benchmarks.report import OURS, ratio_table, table
 from benchmarks.updates import Updates
 
@@ -97,19 +97,28 @@ def _write_clips(folder: Path) -> None:
     (folder / "dict.km.txt").write_text("".join(f"{n} 1\n" for n in range(500)))
 
 
-def _both(name: str, head: Callable[[Batch, bool], Step], flags: str) -> str:
-    names = {OURS: True, "stock fairseq": False}
-    steps = {label: head(Batch(1, 10 * RATE, 256), fused) for label, fused in names.items()}
-    alone = ratio_table(compare(steps), "Milliseconds").replace("Contender", "The head")
+_FUSED = {OURS: True, "stock fairseq": False}
+
+
+def _heads(head: Callable[[Batch, bool], Step]) -> dict[str, Step]:
+    return {label: head(Batch(1, 10 * RATE, 256), fused) for label, fused in _FUSED.items()}
+
+
+def _updates(name: str, folder: Path, flags: str) -> dict[str, Step]:
     common = f"{flags} --final-dim 256 --feature-grad-mult 0.1 --batch-size 1 --data-buffer-size 0"
+    return {
+        label: Updates(folder, common, "--cpu --criterion", "fused_" * fused + name)
+        for label, fused in _FUSED.items()
+    }
+
+
+def _both(name: str, head: Callable[[Batch, bool], Step], flags: str) -> str:
+    alone = ratio_table(compare_both_ways(partial(_heads, head)), "Milliseconds")
     with TemporaryDirectory() as folder:
         _write_clips(Path(folder))
-        updates = {
-            label: Updates(Path(folder), common, "--cpu --criterion", "fused_" * fused + name)
-            for label, fused in names.items()
-        }
-        whole = ratio_table(compare(updates, rounds=7)).replace("Contender", "A whole update")
-    return f"{alone}\n\n{whole}"
+        whole = ratio_table(compare_both_ways(partial(_updates, name, Path(folder), flags), 7))
+    tables = {"The head": alone, "A whole update": whole}
+    return "\n\n".join(text.replace("Contender", title) for title, text in tables.items())
 
 
 def hubert() -> str:

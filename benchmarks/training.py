@@ -13,6 +13,7 @@ from unittest.mock import patch
 
 import torch
 
+from benchmarks.allocators import both_ways
 from benchmarks.report import table
 from benchmarks.updates import Updates
 from examples.commands import read_records
@@ -36,26 +37,24 @@ def full_vocabulary(multi30k: Path) -> Path:
     return pipeline.preprocess(read_corpus(multi30k, "de", "en"), WORK / "full")
 
 
-def words_per_second(multi30k: Path) -> str:
+def _speeds(data: Path) -> dict[str, float]:
     model = f"{pipeline.transformer()} --max-tokens 2048 --label-smoothing 0.1 --cpu"
-    runs = {
-        name: Updates(full_vocabulary(multi30k), model, "--criterion", name)
-        for name in (STOCK, FUSED)
-    }
+    runs = {name: Updates(data, model, "--criterion", name) for name in (STOCK, FUSED)}
     for run in runs.values():
         run()
     seconds = dict.fromkeys(runs, 0.0)
     for name, run in list(runs.items()) * 40:
         seconds[name] += timeit(run, number=1)
-    rows = [
-        [
-            f"`{name}`",
-            f"{sum(run.tokens[1:]) / seconds[name]:,.0f}",
-            f"{seconds[STOCK] / seconds[name]:.2f}",
-        ]
-        for name, run in runs.items()
-    ]
-    return table(["Criterion", "Words per second", "× stock"], rows)
+    return {name: sum(run.tokens[1:]) / seconds[name] for name, run in runs.items()}
+
+
+def words_per_second(multi30k: Path) -> str:
+    rows = {name: [f"`{name}`"] for name in (STOCK, FUSED)}
+    for speeds in both_ways(_speeds, full_vocabulary(multi30k)):
+        for name, speed in speeds.items():
+            rows[name] += [f"{speed:,.0f}", f"{speed / speeds[STOCK]:.2f}"]
+    header = ["Words per second", "× stock", "Words per second, kept", "× stock"]
+    return table(["Criterion", *header], rows.values())
 
 
 def fp16_curves(multi30k: Path) -> str:
@@ -97,32 +96,41 @@ def fp16_curves(multi30k: Path) -> str:
     return table(["Loss in bits", *header], rows)
 
 
+_TWO_RANKS = f"{pipeline.transformer()} {SMALL_RUN} --max-tokens 2048 --distributed-backend gloo"
+
+
+def _students(data: Path, folder: Path) -> dict[str, float]:
+    """Seconds per update."""
+    student = (
+        "--r3f-lambda 0.01 --eps 0.01 --distill-temperature 2 --max-update 10 --log-interval 1",
+        "--ddp-backend legacy_ddp --no-save --disable-validation --teacher-path",
+        folder / "teacher/checkpoint_last.pt",
+    )
+    runs = {
+        "`--loss-terms r3f,distill`": (FUSED, "--loss-terms r3f,distill"),
+        "plain formula": ("plain_terms --user-dir", Path(__file__).parent / "plain_terms"),
+    }
+    seconds: dict[str, list[float]] = {name: [] for name in runs}
+    for name, criterion in list(runs.items()) * 2:
+        flags = (_TWO_RANKS, *student, "--criterion", *criterion)
+        log = pipeline.train(data, folder / "student", *flags, ranks=2)
+        # `ups` has two decimals, which is too few here.
+        seconds[name] += [x["wpb"] / x["wps"] for x in read_records(log, "train_inner")[1:]]
+    return {name: fmean(values) for name, values in seconds.items()}
+
+
 def terms_on_two_ranks(multi30k: Path) -> str:
     """A teacher, then students with R3F and distillation, through torchrun on gloo."""
     data, folder = full_vocabulary(multi30k), WORK / "terms"
-    common = f"{pipeline.transformer()} {SMALL_RUN} --max-tokens 2048 --distributed-backend gloo"
-    pipeline.train(data, folder / "teacher", common, "--max-update 200 --criterion", FUSED, ranks=2)
-    student = (
-        *(common, "--r3f-lambda 0.01 --distill-temperature 2 --max-update 20 --log-interval 1"),
-        *(
-            "--ddp-backend legacy_ddp --no-save --teacher-path",
-            folder / "teacher/checkpoint_last.pt",
-        ),
-    )
-    runs = {
-        "plain formula": ("plain_terms --user-dir", Path(__file__).parent / "plain_terms"),
-        "`--loss-terms r3f,distill`": (FUSED, "--loss-terms r3f,distill"),
-    }
-    seconds: dict[str, list[float]] = {name: [] for name in runs}
-    nll = {}
-    for name, criterion in list(runs.items()) * 2:
-        log = pipeline.train(data, folder / "student", *student, "--criterion", *criterion, ranks=2)
-        # `ups` has two decimals, which is too few here.
-        seconds[name] += [x["wpb"] / x["wps"] for x in read_records(log, "train_inner")[1:]]
-        nll[name] = validation_nll(log)
-    ours = fmean(list(seconds.values())[1])
-    rows = [[n, f"{fmean(x):.2f}", f"{fmean(x) / ours:.2f}", nll[n]] for n, x in seconds.items()]
-    return table(["Student", "Seconds per update", "× ours", "Validation NLL (bits)"], rows)
+    teacher = f"{_TWO_RANKS} --max-update 50 --disable-validation --criterion {FUSED}"
+    pipeline.train(data, folder / "teacher", teacher, ranks=2)
+    rows: dict[str, list[str]] = {}
+    for seconds in both_ways(_students, data, folder):
+        ours = next(iter(seconds.values()))
+        for name, value in seconds.items():
+            rows.setdefault(name, [name]).extend([f"{value:.2f}", f"{value / ours:.2f}"])
+    header = ["Seconds per update", "× ours", "Seconds per update, kept", "× ours"]
+    return table(["Student", *header], rows.values())
 
 
 def validation_nll(log: str) -> str:
@@ -145,26 +153,3 @@ def drop_worst(multi30k: Path) -> str:
         bleu = pipeline.bleu(hypotheses, [target for _, target in corpus["test"]])
         rows.append([f"`{flags}`", validation_nll(log), f"{bleu:.1f}"])
     return table(["Flags", "Validation NLL (bits)", "Test BLEU"], rows)
-
-
-def objectives(multi30k: Path) -> str:
-    corpus = read_corpus(multi30k, "de", "en")
-    data = pipeline.preprocess(corpus, WORK / "small", SMALL_VOCABULARY)
-    student = f"{pipeline.transformer(1, 64, 128)} --max-update 500"
-    teacher = WORK / "objective-0" / "checkpoint_last.pt"
-    runs = {
-        "the teacher": (f"{pipeline.transformer(1, 128, 256)} --max-update 800", FUSED),
-        "label smoothing": (student, FUSED),
-        "R3F": (student, "label_smoothed_cross_entropy_r3f --r3f-lambda 0.01"),
-        "R-Drop": (student, "fused_rdrop --rdrop-alpha 1"),
-        "distilled student": (student, f"fused_distillation --teacher-path {teacher}"),
-    }
-    rows = []
-    for index, (name, (model, criterion)) in enumerate(runs.items()):
-        folder = WORK / f"objective-{index}"
-        log = pipeline.train(data, folder, model, SMALL_RUN, "--dropout 0.1 --criterion", criterion)
-        bleu = pipeline.bleu(
-            pipeline.generate(data, folder), [target for _, target in corpus["test"]]
-        )
-        rows.append([name, f"`{criterion}`", validation_nll(log), f"{bleu:.1f}"])
-    return table(["Run", "`--criterion`", "Validation NLL (bits)", "Test BLEU"], rows)

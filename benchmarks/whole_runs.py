@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+from benchmarks.allocators import both_ways, keeps_freed_memory
 from benchmarks.report import table
 from benchmarks.training import FUSED, STOCK, WORK
 from benchmarks.usage import usage_of
@@ -16,7 +17,7 @@ from examples.translation import pipeline
 _RUN = "--lr 1e-4 --max-update 4 --log-interval 1 --disable-validation --no-save --cpu"
 
 
-def _compare(data: Path | None, options: str, stock: str, fused: str) -> str:
+def _rows(data: Path | None, options: str, stock: str, fused: str) -> list[list[str]]:
     speeds: dict[str, list[float]] = {stock: [], fused: []}
     peaks = dict.fromkeys(speeds, 0.0)
     for name in [stock, fused] * 2:
@@ -24,17 +25,23 @@ def _compare(data: Path | None, options: str, stock: str, fused: str) -> str:
         log, usage = usage_of(partial(pipeline.train, data, WORK / "whole-run", flags))
         speeds[name] += [record["wps"] for record in read_records(log, "train_inner")[1:]]
         peaks[name] = max(peaks[name], usage.peak_megabytes)
-    rows = [
+    return [
         [
             f"`{name}`",
-            f"{median(wps):,.0f}",
-            f"{median(wps) / median(speeds[stock]):.2f}",
+            "kept" if keeps_freed_memory() else "default",
             f"{peaks[name]:,.0f}",
             f"{peaks[name] / peaks[stock]:.2f}",
+            f"{median(wps):,.0f}",
+            f"{median(wps) / median(speeds[stock]):.2f}",
         ]
         for name, wps in speeds.items()
     ]
-    return table(["Criterion", "Words per second", "× stock", "Peak MB", "× stock"], rows)
+
+
+def _compare(data: Path | None, options: str, stock: str, fused: str) -> str:
+    default, kept = both_ways(_rows, data, options, stock, fused)
+    header = ["Criterion", "Allocator", "Peak MB", "× stock", "Words per second", "× stock"]
+    return table(header, default + kept)
 
 
 def translation() -> str:

@@ -53,6 +53,15 @@ def test_a_fault_is_named(fault, rule, message):
         check_criterion("faulty", f"--fault {fault}", reference=formula)
 
 
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("no-size", "sample_size is 0"), ("detached", "the loss is detached"), ("nan", "loss is nan")],
+)
+def test_a_loss_that_cannot_train_is_named_with_no_reference(fault, message):
+    with pytest.raises(AssertionError, match=f"(?s)breaks the rule 'learns'.*{message}"):
+        check_criterion("faulty", f"--fault {fault}", model=TRANSFORMER)
+
+
 def test_a_rule_can_be_left_out():
     check_criterion("faulty", "--fault mean", model=TRANSFORMER, skip=["split"])
 
@@ -73,7 +82,10 @@ def test_a_sound_criterion_passes_on_two_ranks():
     [
         ({"name": "unheard_of"}, "invalid choice: 'unheard_of'.*give user_dir"),
         ({"flags": "--no-such-flag"}, "unrecognized arguments: --no-such-flag"),
-        ({"skip": ["pad"]}, "skip names 'pad', which is no rule; choose from sample, fused"),
+        (
+            {"skip": ["pad"]},
+            "skip names 'pad', which is no rule; choose from sample, learns, fused",
+        ),
         ({"model": ROUND_ROBIN}, "does not hand its batches to the criterion"),
         ({"ranks": 3}, "ranks must be 1 or 2"),
     ],

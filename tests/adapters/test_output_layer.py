@@ -22,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 from tests.criterions.test_label_smoothed import FUSED, STOCK
 from tests.support.commands import ENCODER, TRANSFORMER
 from tests.support.models import assert_same_loss, build, gradients
-from tests.support.references import Operations
+from tests.support.references import Operations, token_losses
 
 VOCAB = 40
 
@@ -364,11 +364,31 @@ def test_an_adaptive_softmax_trains(data, caplog):
     assert "logits path: the model uses an adaptive softmax" in caplog.text
 
 
-def test_z_loss_refuses_a_model_without_logits(data):
+def normalise_in_its_own_way(model):
+    model.get_normalized_probs = lambda output, **_: output[0].softmax(-1).add(1e-3).log()
+
+
+def test_z_loss_takes_the_logits_behind_a_softmax_or_refuses(data):
     _, model, criterion, sample = build(data, f"{TRANSFORMER} {FUSED} --z-loss 0.1")
-    NOT_FUSED["temperature"](model)
+    normalise = model.get_normalized_probs
+    model.get_normalized_probs = lambda output, **how: normalise((output[0] / 2, None), **how)
+    smoothing = criterion.cfg.label_smoothing, "others", 0.1
+    each = token_losses(model(**sample["net_input"])[0] / 2, sample["target"], *smoothing, ignore=1)
+    assert_same_loss(criterion(model, sample)[0], each.sum(), model)
+    normalise_in_its_own_way(model)
     with pytest.raises(ValueError, match="set --z-loss 0"):
         criterion(model, sample)
+    with pytest.raises(ValueError, match=r"normalises in its own way.*leave out logits=True"):
+        criterion.head(model, sample, logits=True)
+
+
+def test_a_head_that_is_not_fused_gives_a_users_loss_the_same_logits(data):
+    _, model, criterion, sample = build(data, f"{TRANSFORMER} {FUSED}")
+    fused = criterion.head(model, sample)
+    model.fused_head = lambda **_: None
+    plain = criterion.head(model, sample)
+    assert plain.weight is None
+    torch.testing.assert_close(plain.features, F.linear(fused.features, fused.weight))
 
 
 def test_one_unfusable_model_does_not_unfuse_another(data):

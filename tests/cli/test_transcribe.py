@@ -1,13 +1,22 @@
 import shutil
 import zipfile
+from functools import partial
 
 import numpy as np
 import pytest
 import soundfile
+import torch
+from fairseq.checkpoint_utils import load_model_ensemble
+from hypothesis import given
+from hypothesis import strategies as st
 
 from examples.speech.run import transcribe_with_transformers
 from fairseq_ext.cli import main
+from fairseq_ext.conversion.import_hf import import_hf
+from fairseq_ext.files.audio import Clip, Recording
+from fairseq_ext.transcription.recogniser import windows
 from tests.support.commands import run, train
+from tests.support.hugging_face import save_tiny_speech
 from tests.support.recognisers import fine_tuning, write_encoder
 
 
@@ -19,8 +28,9 @@ def transcribe(imported_ctc, tmp_path, capsys):
         output = tmp_path / "out.tsv"
         words = ["transcribe", checkpoint, "--input", source, "--output", output, *flags]
         failed, printed = main(list(map(str, words))), "".join(capsys.readouterr())
-        if failed:
-            assert not output.exists() and "Transcribing" not in printed
+        assert bool(failed) == ("error: " in printed)
+        if not output.exists():
+            assert failed
             return None, printed
         header, *rows = (line.split("\t") for line in output.read_text().splitlines())
         assert header == ["path", "text"] and "Transcribing" in printed
@@ -80,30 +90,98 @@ def test_a_folder_a_clip_and_a_zip(transcribe, data, tmp_path):
     assert transcribe(tmp_path / "zipped.tsv")[0] == [[name, text]]
 
 
-def test_every_bad_file_is_named_before_any_work(transcribe, data, tmp_path):
-    sound = np.random.default_rng(0).uniform(-0.5, 0.5, 40000)
-    for name, samples, rate in [
-        ("a.wav", sound[:9000], 16000),
-        ("cut.flac", sound[:30000], 16000),
-        ("long.wav", sound, 16000),
-        ("phone.wav", sound[:9000], 8000),
-        ("stereo.wav", sound.reshape(-1, 2), 16000),
-    ]:
-        soundfile.write(tmp_path / name, samples, rate)
-    soundfile.write(tmp_path / "nan.wav", sound[:900] * np.nan, 16000, "FLOAT")
-    (tmp_path / "cut.flac").write_bytes((tmp_path / "cut.flac").read_bytes()[:30000])
-    (tmp_path / "text.wav").write_text("not audio")
-    rows, printed = transcribe(tmp_path, "--max-seconds", 2)
-    assert rows is None and "a.wav" not in printed
-    for fault in (
-        "cut.flac as audio",
-        "long.wav lasts 2.5 s, and the limit is 2",
-        "nan.wav has samples that are NaN",
-        "phone.wav is at 8000 Hz and the model needs 16000",
-        "stereo.wav has 2 channels",
-        "text.wav as audio",
-    ):
-        assert fault in printed
+def test_a_bad_file_is_named_and_stops_no_other(transcribe, tmp_path):
+    sound = np.random.default_rng(0).uniform(-0.5, 0.5, 30000)
+    (tmp_path / "in").mkdir()
+    for name in ("good.wav", "good.au", "good", "../outside/good.flac", "cut.flac"):
+        (tmp_path / "in" / name).parent.mkdir(exist_ok=True)
+        soundfile.write(tmp_path / "in" / name, sound, 16000, format=None if "." in name else "WAV")
+    folder = tmp_path / "in"
+    (folder / "linked").symlink_to(tmp_path / "outside")
+    (folder / "loop").symlink_to(folder)
+    (folder / "gone.wav").symlink_to(tmp_path / "gone")
+    soundfile.write(folder / "nan.wav", sound[:900] * np.nan, 16000, "FLOAT")
+    (folder / "cut.flac").write_bytes((folder / "cut.flac").read_bytes()[:30000])
+    for name in ("text.wav", "film.mp4", "talk.webm"):
+        (folder / name).write_text("not audio")
+    rows, printed = transcribe(folder)
+    assert [name for name, text in rows if text] == [
+        "good",
+        "good.au",
+        "good.wav",
+        "linked/good.flac",
+    ]
+    assert "Wrote 4 transcripts" in printed and "for 10 clips" in printed
+    for name in ("cut.flac", "text.wav", "film.mp4", "talk.webm"):
+        assert f"{name} as audio" in printed
+    assert "nan.wav has samples that are NaN" in printed and "gone.wav: No such file" in printed
+
+
+@pytest.mark.parametrize("suffix", ["wav", "ogg", "mp3"])
+def test_a_file_that_is_cut_short_is_named(transcribe, tmp_path, suffix):
+    clip, sound = tmp_path / f"a.{suffix}", np.random.default_rng(0).uniform(-0.5, 0.5, 90000)
+    soundfile.write(clip, sound, 16000)
+    (tmp_path / "in.tsv").write_text(f"{tmp_path}\n{clip.name}\t90000\n")
+    assert "error" not in transcribe(tmp_path / "in.tsv")[1] + transcribe(clip)[1]
+    clip.write_bytes(clip.read_bytes()[: clip.stat().st_size // 2])
+    rows, printed = transcribe(tmp_path / "in.tsv")
+    assert rows is None and "the manifest gives it 90000" in printed
+    assert f"{clip.name} seems to be cut short" in transcribe(clip)[1]
+
+
+@pytest.mark.parametrize(("rate", "channels"), [(8000, 1), (16000, 2), (44100, 2), (48000, 6)])
+def test_any_rate_and_channels_give_the_same_samples(transcribe, tmp_path, rate, channels):
+    def chord(rate):
+        time = np.arange(5 * rate) / rate
+        return sum(np.sin(2 * np.pi * hertz * time) for hertz in (220, 1370, 3000)) / 8
+
+    # Only the channels' mean is the chord.
+    shares = 2 * np.arange(1, channels + 1) / (channels + 1)
+    soundfile.write(clip := tmp_path / "a.wav", chord(rate)[:, None] * shares, rate)
+    samples = np.concatenate(list(Recording(Clip("a", clip), 16000)))
+    assert len(samples) == 80000
+    np.testing.assert_allclose(samples[500:-500], chord(16000)[500:-500], atol=2e-3)
+    assert transcribe(clip)[0][0][1]
+
+
+@given(st.integers(0, 3000), st.integers(1, 700), st.integers(60, 300), st.integers(0, 300))
+def test_windows_hold_each_frame_once_and_are_bounded(length, block, size, spare):
+    samples = np.arange(length, dtype=np.float32)
+    blocks = (samples[start : start + block] for start in range(0, length, block))
+    found = list(windows(blocks, size + spare, size, hop=7))
+    assert [x for w in found for x in w.samples[::7][w.start : w.stop]] == list(samples[::7])
+    assert max(len(w.samples) for w in found) <= (size if length > size + spare else length)
+    assert sum(len(w.samples) for w in found) <= 2 * length
+
+
+def test_windows_give_a_local_model_its_whole_transcript(transcribe, tmp_path):
+    how = {"feat_extract_norm": "layer", "num_hidden_layers": 1}
+    import_hf(str(save_tiny_speech("wav2vec2", "ForCTC", tmp_path / "hf", **how)), tmp_path / "in")
+    state = torch.load(checkpoint := tmp_path / "in/model.pt", weights_only=False)
+    state["model"]["w2v_encoder.w2v_model.encoder.layers.0.self_attn.out_proj.weight"].zero_()
+    torch.save(state, checkpoint)
+    sound = np.random.default_rng(0).uniform(-0.5, 0.5, 200_000)
+    soundfile.write(clip := tmp_path / "long.wav", sound, 16000)
+    (whole,), (joined,) = (
+        transcribe(clip, *flags, checkpoint=checkpoint)[0] for flags in ([], ["--max-seconds", 1])
+    )
+    assert joined == whole and len(whole[1]) > 100
+
+
+def test_numbered_clips_meet_their_references(transcribe, data, tmp_path):
+    (folder := tmp_path / "clips").mkdir()
+    clips = sorted(data.glob("audio/*.wav"))[:12]
+    for number, clip in enumerate(clips, 1):
+        shutil.copy(clip, folder / f"clip{number}.wav")
+    rows, _ = transcribe(folder)
+    assert [name for name, _ in rows] == [f"clip{number}.wav" for number in range(1, 13)]
+    (tmp_path / "words.txt").write_text("".join(f"{text.lower()}.\n" for _, text in rows))
+    assert "wer 0.000" in transcribe(folder, "--references", tmp_path / "words.txt")[1]
+
+
+def test_absolute_paths_need_no_root(transcribe, data, tmp_path):
+    (tmp_path / "in.tsv").write_text(f"{tmp_path}/gone\n{data}/audio/0test.wav\t8000\n")
+    assert transcribe(tmp_path / "in.tsv")[0][0][1]
 
 
 @pytest.mark.parametrize(
@@ -123,10 +201,47 @@ def test_bad_lists_are_refused(transcribe, data, tmp_path, manifest, references,
     assert message in transcribe(tmp_path / "in.tsv")[1]
 
 
-def test_references_in_another_case_get_a_warning(transcribe, data, tmp_path, caplog):
-    (tmp_path / "words.txt").write_text("ab, CAB\n")
-    transcribe(data / "audio/0test.wav", "--references", tmp_path / "words.txt")
-    assert "characters that the model cannot write" in caplog.text and ": , a b." in caplog.text
+@pytest.mark.parametrize(
+    ("name", "line", "words"),
+    [("a.txt", "A B C", 3), ("a.txt", "A B | C |", 2), ("a.ltr", "A B C", 1), ("a.txt", "ab,c", 2)],
+)
+def test_references_are_words_or_labels(transcribe, data, tmp_path, name, line, words):
+    (tmp_path / name).write_text(line)
+    printed = transcribe(data / "audio/0test.wav", "--references", tmp_path / name)[1]
+    assert f"in the {words} words of" in printed
+
+
+def test_an_unknown_letter_never_matches_unk(transcribe, imported_ctc, data, tmp_path, caplog):
+    state = torch.load(imported_ctc[1], weights_only=False)
+    state["model"]["w2v_encoder.proj.bias"][3] = 1e3
+    torch.save(state, tmp_path / "unk.pt")
+    (tmp_path / "a.ltr").write_text("Z |")
+    flags = (data / "audio/0test.wav", "--references", tmp_path / "a.ltr")
+    assert "wer 100.000" in transcribe(*flags, checkpoint=tmp_path / "unk.pt")[1]
+    assert "that the model cannot write, so their words count as errors: Z" in caplog.text
+
+
+def as_data2vec(state):
+    state["cfg"]["model"]["w2v_args"]["model"]["_name"] = "data2vec_audio"
+
+
+def with_adapters(state):
+    for name in ("W_a", "W_b"):
+        state["model"][f"w2v_encoder.w2v_model.encoder.layers.0.adapter_layer.{name}"] = torch.ones(
+            1
+        )
+
+
+@pytest.mark.parametrize(
+    ("change", "fix"), [(as_data2vec, "give --user-dir "), (with_adapters, "main branch")]
+)
+def test_a_model_that_fairseq_lacks_gets_one_line(
+    transcribe, imported_ctc, data, tmp_path, change, fix
+):
+    change(state := torch.load(imported_ctc[1], weights_only=False))
+    torch.save(state, tmp_path / "model.pt")
+    (line,) = transcribe(data / "audio/0test.wav", checkpoint=tmp_path / "model.pt")[1].splitlines()
+    assert fix in line
 
 
 def test_another_kind_of_checkpoint_is_refused(transcribe, data, teacher, recogniser):
@@ -140,12 +255,19 @@ def test_an_input_is_not_overwritten(imported_ctc, data, capsys):
     assert "would overwrite" in capsys.readouterr().err
 
 
-def test_a_fine_tuned_hubert_needs_its_encoders_file(transcribe, data, tmp_path):
+def test_a_fine_tuned_hubert_needs_no_other_file(transcribe, data, tmp_path):
     encoder = write_encoder(data, "hubert", tmp_path / "encoder.pt")
-    model, clips = fine_tuning("hubert", encoder), data / "audio/valid.tsv"
-    train(data / "audio", tmp_path, "--criterion fused_ctc --max-update 1", model=model)
-    checkpoint = tmp_path / "checkpoint_last.pt"
-    rows, printed = transcribe(clips, checkpoint=checkpoint)
+    fit = partial(train, data / "audio", model=fine_tuning("hubert", encoder))
+    for name in ("fused_ctc", "ctc"):
+        fit(tmp_path / name, f"--criterion {name} --max-update 1")
+    ours, stock = (
+        partial(
+            transcribe, data / "audio/valid.tsv", checkpoint=tmp_path / x / "checkpoint_last.pt"
+        )
+        for x in ("fused_ctc", "ctc")
+    )
+    rows, printed = stock()
     assert len(rows) == 6 and "words of" in printed
     encoder.unlink()
-    assert f"built from {encoder}, which does not" in transcribe(clips, checkpoint=checkpoint)[1]
+    assert ours()[0] == rows and f"built from {encoder}, which does not" in stock()[1]
+    assert load_model_ensemble([f"{tmp_path}/fused_ctc/checkpoint_last.pt"])[0]

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -35,6 +36,28 @@ def last_offset(folder):
 def test_offsets_past_two_gigabytes(tmp_path):
     assert launch(last_offset, tmp_path)[0].value == 2_400_000_000
     assert (launch(last_offset, tmp_path, env={SWITCH: "numpy-offsets"})[0].value < 0) == NUMPY_2
+
+
+def size_of_a_long_line():
+    forget_fairseq()
+    from fairseq.data import TokenBlockDataset
+
+    lines = TokenBlockDataset([[0] * 65_600], [65_600], 512, pad=1, eos=2, break_mode="eos")
+    return int(lines.sizes[0])
+
+
+def test_a_line_of_more_than_65535_tokens_keeps_its_size():
+    assert launch(size_of_a_long_line)[0].value == 65_600
+    assert launch(size_of_a_long_line, env={SWITCH: "long-lines"})[0].value == 64
+
+
+def test_an_epoch_with_no_remainder_resumes_whole(data, tmp_path):
+    flags = "--skip-remainder-batch --batch-size 4 --max-epoch 1 --disable-validation"
+    fit = partial(train, data, user_dir=None)
+    unbroken = fit(tmp_path / "unbroken", flags).column("loss")
+    fit(tmp_path, f"{flags} --max-update 3")
+    cut = fit(tmp_path, f"{flags} --no-save", **without("remainder-resume")).column("loss")
+    assert fit(tmp_path, flags).column("loss") == unbroken[3:] != cut
 
 
 def test_buckets_end_at_sizes_that_occur(data, tmp_path):
@@ -82,7 +105,8 @@ def test_whole_words_are_masked(tmp_path):
         tmp_path, tmp_path, f"{flags} --bpe gpt2 {bpe}", prelude=[print_word_starts], **how
     )
     assert "starts: [1, 1, 1, 1, 1, 0," in masked.log and masked.records()
-    assert "needs --bpe" in train(tmp_path, tmp_path, flags, **how).log
+    refused = train(tmp_path, tmp_path, flags, check=False, **how)
+    assert "needs --bpe" in refused.log and not refused.records()
     assert (
         "no attribute 'args'"
         in train(tmp_path, tmp_path, flags, **how, **without("whole-words")).log

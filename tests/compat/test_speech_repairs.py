@@ -81,7 +81,9 @@ def test_a_recogniser_from_before_hydra_loads(data, recogniser, tmp_path):
 def test_a_fine_tuned_checkpoint_serves_as_w2v_path(data, imported_ctc, tmp_path):
     model = f"{fine_tuning('pre-norm', imported_ctc[1])} --layerdrop 0.25"
     flags = "--criterion ctc --max-update 1 --lr 0"
-    weights = train(data / "audio", tmp_path, flags, model=model, user_dir=None).weights
+    result = train(data / "audio", tmp_path, flags, model=model, user_dir=None)
+    assert "leaves its trained head; to keep that too" in result.log
+    weights = result.weights
     for name, weight in torch.load(imported_ctc[1], weights_only=False)["model"].items():
         assert weights[name].equal(weight) == ("w2v_model" in name), name
     stored = torch.load(tmp_path / "checkpoint_last.pt", weights_only=False)["cfg"]["model"]

@@ -156,3 +156,10 @@ def test_an_exported_bart_searches_as_fairseq_does(tmp_path):
         return [theirs.generate(text[None], **options)[0, 1:].tolist() for text in texts]
 
     assert generated() == expected != generated(early_stopping=False)
+
+
+def test_a_language_model_head_that_would_be_wrong_is_left_out(tmp_path):
+    import_hf(str(save_tiny("roberta", tmp_path / "hf", hidden_act="relu")), tmp_path / "in")
+    export_hf(tmp_path / "in/model.pt", tmp_path / "out")
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    assert config["architectures"] == ["RobertaModel"]

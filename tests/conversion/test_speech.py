@@ -146,3 +146,11 @@ def test_what_transformers_cannot_run_is_refused(imported_ctc, tmp_path, group, 
     torch.save(state, tmp_path / "model.pt")
     with pytest.raises(InputError, match=f"has {key} {value}, and Hugging Face's model needs"):
         export_hf(tmp_path / "model.pt", tmp_path / "exported")
+
+
+def test_an_encoder_that_crops_its_frames_is_refused(imported_ctc, tmp_path):
+    state = torch.load(imported_ctc[1], weights_only=False)
+    state["cfg"]["model"]["w2v_args"]["model"]["crop_seq_to_multiple"] = 2
+    torch.save(state, tmp_path / "model.pt")
+    with pytest.raises(InputError, match="has crop_seq_to_multiple 2"):
+        export_hf(tmp_path / "model.pt", tmp_path / "exported")

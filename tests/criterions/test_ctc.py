@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from fairseq.criterions.ctc import CtcCriterion
 from fairseq.models.wav2vec import Wav2VecCtc
 
 from tests.support.catalogue import STEADY
@@ -99,6 +100,18 @@ def test_eos_in_the_target_and_a_batch_with_no_padding(data, recogniser):
     assert_same_loss(loss, expected, model, tolerance=2e-3)
 
 
+@both_paths
+def test_another_blank_and_other_references_are_stocks(data, recogniser, labels):
+    task, model, ours, sample = build(data, f"{recogniser('wav2vec', labels)} {OURS}")
+    task.blank_symbol = "<unk>"
+    ours, stock = (kind(ours.cfg, task) for kind in (type(ours), CtcCriterion))
+    model.w2v_encoder.proj.bias.data[3:8] += torch.tensor([6.0, 5, 5, 5, 5])
+    sample["target_label"] = sample["target"].repeat(1, 3)
+    with torch.no_grad():
+        logs = [logged(x, x(model.eval(), sample)[2]) for x in (ours, stock)]
+    assert ours.blank_idx == 3 and logs[0] == pytest.approx(logs[1], abs=2e-3)
+
+
 def lengths_of(model, sample):
     with torch.no_grad():
         return (~model(**sample["net_input"])["padding_mask"]).sum(1)
@@ -122,7 +135,7 @@ def plain_logits(model, sample, copies=1):
 @pytest.mark.sampled("wav2vec-ltr|hubert-big")
 def test_cr_ctc(data, recogniser, kind, labels):
     flags = f"{recogniser(kind, labels)} {NOISY} {OURS} --loss-terms cr_ctc --cr-ctc-weight 3"
-    _, model, criterion, sample = build(data, f"{flags} --cr-ctc-warmup 8")
+    _, model, criterion, sample = build(data, f"{flags} --cr-ctc-warmup 8 --cr-ctc-mask-factor 2.5")
     lengths, encoder = lengths_of(model, sample), model.w2v_encoder.w2v_model
     live = torch.arange(28) < lengths[:, None]
     for updates, ramp in ((0, 0), (2, 0.25), (100, 1)):
@@ -189,6 +202,14 @@ def test_inter_ctc_scores_the_named_layers_whatever_layerdrop_skips(
         assert set(reached) == {"w2v_encoder.proj.weight", "w2v_encoder.proj.bias"}
 
 
+def test_inter_ctc_logs_the_mean_of_two_views(data, recogniser):
+    flags, logs = f"{recogniser('wav2vec')} {OURS} --loss-terms inter_ctc", []
+    for more in ("", ",cr_ctc"):
+        _, model, criterion, sample = build(data, flags + more)
+        logs.append(logged(criterion, criterion(model, sample)[2])["inter_ctc_loss"])
+    assert logs[1] == pytest.approx(logs[0], abs=2e-3)
+
+
 @pytest.fixture(scope="module")
 def teachers(data, recogniser, tmp_path_factory):
     """By their labels. They were trained on normalised audio, in a folder that has gone."""
@@ -205,10 +226,12 @@ def teachers(data, recogniser, tmp_path_factory):
 @pytest.mark.parametrize("terms", ["r3f", "rdrop,distill", "distill", "cr_ctc,r3f,distill"])
 def test_the_general_terms(data, recogniser, teachers, labels, terms):
     flags = f"{recogniser('wav2vec', labels)} {MASKING} {OURS} --loss-terms {terms} --eps 0"
-    flags += " --r3f-lambda 0.1 --rdrop-alpha 3 --cr-ctc-warmup 0 --cr-ctc-mask-factor 1"
+    flags += " --r3f-lambda 0.1 --rdrop-alpha 3 --cr-ctc-warmup 0"
     flags += f" --teacher-path {teachers[labels]} --distill-alpha 0.4 --distill-temperature 2"
+    # Where the views share their masks, only dropout parts them.
+    flags += " --mask-prob 0 --final-dropout 0.3" * (terms == "r3f")
     _, model, criterion, sample = build(data, flags)
-    lengths, loss = lengths_of(model, sample), seeded(criterion, model, sample)[0]
+    lengths, (loss, size, log) = lengths_of(model, sample), seeded(criterion, model, sample)
     live = torch.arange(28) < lengths[:, None]
     views = seeded(plain_logits, model, sample, 1 if terms == "distill" else 2)
     scores = [ctc(view, sample, lengths) for view in views[: 1 if terms == "r3f" else 2]]
@@ -216,7 +239,10 @@ def test_the_general_terms(data, recogniser, teachers, labels, terms):
         _, teacher, _, normalised = build(data, f"{recogniser('pre-norm', labels)} --criterion ctc")
         teacher.load_state_dict(torch.load(teachers[labels], weights_only=False)["model"])
         soft = plain_logits(teacher.eval(), normalised)[0].detach() / 2
-        scores = [0.6 * x + 1.6 * kl(soft, view / 2)[live].sum() for x, view in zip(scores, views)]
+        taught = [kl(soft, view / 2)[live].sum() for view in views[: len(scores)]]
+        mean = sum(taught).item() / len(taught) / size / math.log(2)
+        assert logged(criterion, log)["distill_kl"] == pytest.approx(mean, abs=1e-3) and mean > 0.01
+        scores = [0.6 * x + 1.6 * y for x, y in zip(scores, taught)]
     a, b = views[0], views[-1]
     weight = 0.1 * sample["ntokens"] / 5 * ("r3f" in terms) + 1.5 * ("rdrop" in terms)
     expected = weight * symmetric(a, b)[live].sum() + sum(scores) / (1 + ("cr_ctc" in terms))
@@ -226,7 +252,7 @@ def test_the_general_terms(data, recogniser, teachers, labels, terms):
 
 
 def test_r3f_noises_the_audio_and_the_model_adds_its_losses(data, recogniser):
-    flags = f"{recogniser('wav2vec', 'big')} {OURS} --loss-terms r3f,model --eps 0.1"
+    flags = f"{recogniser('wav2vec', 'big')} {OURS} --loss-terms r3f,model --eps 0.1 --r3f-lambda 1"
     _, model, criterion, sample = build(data, flags)
     model.get_losses = lambda output, _: {"size": output["encoder_out"][:9].square().mean()}
     loss, size, log = criterion(model, sample)
@@ -259,18 +285,25 @@ def test_a_clip_that_is_too_short_is_counted_and_named_once(data, recogniser, ca
     assert "1train.wav has fewer frames than its transcript needs" in caplog.text
 
 
+def test_clips_that_are_shorter_than_a_frame_are_too_short(data, recogniser):
+    flags = f"{recogniser('wav2vec')} {OURS} --zero-infinity"
+    _, model, criterion, sample = build(data, flags, sentences=4)
+    for row, samples in enumerate((500, 300, 0)):
+        sample["net_input"]["padding_mask"][row, samples:] = True
+    assert logged(criterion, criterion(model, sample)[2])["too_short"] == 3
+
+
 @pytest.mark.parametrize(
     ("kind", "flags", "message"),
     [
-        ("hubert", "without --pad-audio", "set task.pad_audio=true"),
-        ("hubert", "without --single-target", "set task.single_target=true"),
+        ("hubert", "without --pad-audio", r"give \+task.pad_audio=true"),
+        ("hubert", "without --single-target", r"give \+task.single_target=true"),
         ("wav2vec", "--max-sample-size 9000", "crops audio to 9000 .* train has a clip of 9600"),
         ("wav2vec", "--autoregressive", "this batch is for a decoder"),
         ("wav2vec", "--post-process letters", "--post-process letters is unknown"),
-        ("wav2vec", "--loss-terms cr_ctc --apply-mask", "2.5 times the model's mask_prob 0.5"),
-        ("wav2vec", "--loss-terms cr_ctc,rdrop --rdrop-alpha 1", "choose one"),
+        ("wav2vec", "--loss-terms cr_ctc --apply-mask --cr-ctc-mask-factor 20", "every frame"),
+        ("wav2vec", "--loss-terms cr_ctc,rdrop", "choose one"),
         ("wav2vec", "--loss-terms r3f --r3f-include-padding", "is for text"),
-        ("wav2vec", "--loss-terms inter_ctc", "needs --inter-ctc-layers"),
         ("wav2vec", "--loss-terms inter_ctc --inter-ctc-layers 0,1", "numbers from 1"),
         ("wav2vec", "--loss-terms inter_ctc --inter-ctc-layers 3", "below the model's last layer"),
     ],
@@ -384,3 +417,21 @@ def test_the_terms_on_two_ranks_through_the_frozen_updates(data, recogniser, tmp
     for key in ("loss", "cr_ctc_kl", "inter_ctc_loss", "gnorm"):
         assert all(0 < value < math.inf for value in result.column(key))
     assert "cr_ctc_kl" not in result.records("valid")[-1]
+
+
+@pytest.mark.parametrize("spare", [0, 1000])
+def test_inter_ctc_on_the_joint_criterion(data, tmp_path, spare):
+    speech = shutil.copytree(data / "speech", tmp_path / "speech")
+    with (speech / "dict.txt").open("a") as file:
+        file.writelines(f"spare{number} 1\n" for number in range(spare))
+    flags, name = f"{SPEECH} --encoder-layers 2 --ctc-weight 0.5", "label_smoothed_cross_entropy"
+    own = f"--criterion fused_{name}_with_ctc --loss-terms inter_ctc"
+    _, model, ours, sample = build(tmp_path, f"{flags} {own}")
+    stock = build(tmp_path, f"{flags} --criterion {name}_with_ctc").criterion
+    decoder = build(tmp_path, f"{SPEECH} --criterion {name}").criterion
+    loss, layers = ours(model, sample)[0], model.encoder.transformer_layers
+    expected = 0.7 * stock(model, sample)[0] + 0.3 * decoder(model, sample)[0]
+    model.encoder.transformer_layers = layers[:1]
+    expected = expected + 0.3 * (stock(model, sample)[0] - decoder(model, sample)[0])
+    model.encoder.transformer_layers = layers
+    assert_same_loss(loss, expected, model, tolerance=2e-3)

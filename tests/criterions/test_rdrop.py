@@ -29,9 +29,13 @@ def test_matches_the_plain_formula(data, backend):
     assert_same_loss(loss, smoothed + 3 * divergence, model)
 
 
-def test_with_no_alpha_it_says_that_it_is_off(data, caplog):
-    build(data, f"{TRANSFORMER} --criterion fused_rdrop")
-    assert caplog.text.count("--rdrop-alpha is 0, so R-Drop is off") == 1
+def test_alpha_is_1_unless_it_is_given(data):
+    losses = []
+    for flags in ("", "--rdrop-alpha 1", "--rdrop-alpha 0"):
+        flags = f"{TRANSFORMER} --criterion fused_rdrop --dropout 0.3 {flags}"
+        _, model, criterion, sample = build(data, flags)
+        losses.append(criterion(model, sample)[0])
+    assert losses[0] == losses[1] > 1.5 * losses[2]
 
 
 @pytest.mark.parametrize("backend", ["legacy_ddp", "pytorch_ddp"])

@@ -29,7 +29,7 @@ def smoothed(*smoothing, **options):
     [
         ("fused_cross_entropy", "", cross_entropy, LANGUAGE_MODEL),
         ("fused_masked_lm", "", cross_entropy, MASKED_LM),
-        ("fused_rdrop", "", cross_entropy, TRANSFORMER),
+        ("fused_rdrop", "--rdrop-alpha 0", cross_entropy, TRANSFORMER),
         (SMOOTHED, "--label-smoothing 0.1 --report-accuracy", smoothed(0.1, "others"), None),
         (
             SMOOTHED,

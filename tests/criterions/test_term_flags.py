@@ -38,14 +38,21 @@ def test_what_cannot_apply_is_refused_at_the_start(data, teacher, flags, message
         build(data, f"{FUSED} --loss-terms {flags.format(teacher=teacher)}")
 
 
-def test_a_flag_of_a_term_that_is_off_does_nothing_and_is_warned_of_once(data, caplog):
-    _, model, criterion, sample = build(data, f"{FUSED} --eps -1 --teacher-path gone.pt")
-    for _ in range(2):
-        assert_same_loss(criterion(model, sample)[0], cross_entropy(model, sample), model)
-    assert [record.message for record in caplog.records if record.levelname == "WARNING"] == [
-        "the criterion ignores --eps, since r3f is not in --loss-terms",
-        "the criterion ignores --teacher-path, since distill is not in --loss-terms",
-    ]
+def give_the_task_an_eps():
+    add_args = TranslationTask.add_args
+
+    def add_own(parser):
+        add_args(parser)
+        parser.add_argument("--eps", type=float)
+
+    TranslationTask.add_args = add_own
+
+
+def test_a_flag_of_a_term_that_is_off_is_refused_unless_it_is_anothers(data, tmp_path):
+    flags = "--criterion fused_cross_entropy --eps 0.3 --max-update 1 --no-save"
+    refused = train(data, tmp_path, flags, check=False)
+    assert "--eps would do nothing, since r3f is not in" in refused.log and not refused.records()
+    assert train(data, tmp_path, flags, prelude=[give_the_task_an_eps]).records()
 
 
 def test_a_tasks_flag_of_the_same_name_may_have_any_type(data, monkeypatch):

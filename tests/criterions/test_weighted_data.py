@@ -113,9 +113,10 @@ def test_a_weight_multiplies_its_own_sentences_loss(
     whole, whole_size, whole_log, _ = call()
     torch.testing.assert_close(sum(alone), whole)
     assert_same_loss(loss, sum(weight_of(row) * x for row, x in zip(rows, alone)), model, 1e-3)
-    assert size == whole_size and log.get("nll_loss") == whole_log.get(
-        "nll_loss", log.get("nll_loss")
-    )
+    unweighted = "accuracy" if case == "classes" else "nll_loss"
+    # Stock's `cross_entropy` logs its NLL as `loss` alone.
+    expected = whole_log["loss" if "fused_cross_entropy" in flags else unweighted]
+    assert size == whole_size and log[unweighted] == expected
     assert call(weight_of, training=False)[0] == call(training=False)[0]
     if case not in ("classes", "ctc", "masked"):
         # Each is that sentence's, and no other's. These criterions have no noise to repeat.
@@ -267,6 +268,77 @@ def test_each_pairs_log_is_exact_over_ranks_and_picks_the_best(data, tmp_path, t
         for pair, same in (("src-alt", True), ("src-tgt", False)):
             name = f"models.{pair}.decoder.layers.0.fc1.weight"
             assert two.weights[name].equal(start[name]) == same
+
+
+def test_a_weight_that_fp16_cannot_hold(data, tmp_path):
+    flags = f"{SMOOTHED} --fp16 --max-update 1 --no-save --disable-validation --lr 0"
+    plain = train(data, tmp_path, f"{flags} --fp16-init-scale 1").records()[0]
+    flags += f" --fp16-init-scale {2**24} {write_weights(tmp_path, 40, lambda _: 1e-8)}"
+    assert train(data, tmp_path, flags).column("loss") == [
+        pytest.approx(1e-8 * plain["loss"], 0.01)
+    ]
+
+
+def empty_the_first_batch():
+    """As on a rank that has run out of batches after a validation."""
+    from fairseq.trainer import Trainer
+
+    train_step = Trainer.train_step
+
+    def step(trainer, samples, **options):
+        trainer.reset_dummy_batch(trainer.get_valid_iterator("valid").first_batch)
+        return train_step(trainer, [{}, *samples], **options)
+
+    Trainer.train_step = step
+
+
+def test_a_dummy_batch_needs_no_weights(data, tmp_path):
+    flags = f"{SMOOTHED} {write_weights(tmp_path, 40)} --max-update 2 --no-save"
+    plain, dummy = (train(data, tmp_path, flags, prelude=x) for x in ([], [empty_the_first_batch]))
+    assert_same_weights(dummy.weights, plain.weights)
+
+
+def test_the_log_gives_the_weights_and_says_if_they_changed(data, tmp_path):
+    def fit(updates, weigh):
+        flags = f"{SMOOTHED} {write_weights(tmp_path, 40, weigh)} --max-update {updates}"
+        return train(data, tmp_path, f"{flags} --disable-validation").log
+
+    assert "40 sentence weights with the mean 1 " in fit(1, weight_of)
+    assert "have changed" not in fit(2, weight_of)
+    assert "weights have changed since the checkpoint" in fit(3, lambda line: weight_of(line + 1))
+
+
+def test_the_training_split_is_validated_unweighted(shards, tmp_path):
+    flags = f"{SMOOTHED} {write_weights(tmp_path, 54)} --corpus-weights train1=0.3 --max-update 1"
+    flags += " --label-smoothing 0 --valid-subset valid,train"
+    (record,) = train(shards, tmp_path, flags).records("train")[:1]
+    assert record["loss"] == record["nll_loss"]
+    flags = f"--task translation --cpu --batch-size 8 --user-dir {USER_DIR} --log-format json"
+    flags += f" --path {tmp_path}/checkpoint_last.pt --valid-subset train"
+    record = run("validate", f"{shards} {flags}").records("train")[-1]
+    assert record["loss"] == record["nll_loss"]
+
+
+def test_rows_that_only_fill_a_batch_have_no_weight(data, tmp_path):
+    flags = f"--criterion fused_cross_entropy {write_weights(tmp_path, 40)} --batch-size 16"
+    fit = partial(train, data / "lm", tmp_path, model=f"{LANGUAGE_MODEL} --max-epoch 1 --no-save")
+    assert_same_weights(fit(f"{flags} --pad-to-fixed-bsz").weights, fit(flags).weights)
+
+
+def test_a_short_validation_set_counts_each_line_once(data, tmp_path):
+    folder = shutil.copytree(data / "multi", tmp_path / "multi")
+    for path in folder.glob("test.src-alt.*"):
+        shutil.copy(path, folder / path.name.replace("test", "valid"))
+    flags = f"{MULTILINGUAL['multilingual_translation']} {SMOOTHED} --report-by-corpus"
+    task, model, criterion, _ = build(tmp_path, flags)
+    task.load_dataset("valid")
+    dataset = task.dataset("valid")
+    batch = dataset.collater([dataset[index] for index in dataset.ordered_indices()])["src-alt"]
+    own, model = dataset.datasets["src-alt"], model.models["src-alt"].eval()
+    once = own.collater([own[index] for index in range(len(own))])
+    assert (len(once["id"]), len(batch["id"])) == (4, 14)
+    filled, exact = (logged(criterion, criterion(model, x)[2]) for x in (batch, once))
+    assert filled["nll_loss_src-alt"] == exact["nll_loss"] != filled["nll_loss"]
 
 
 def test_validation_needs_no_weights_file(data, tmp_path):

@@ -149,3 +149,10 @@ def test_a_model_that_returns_logits_and_extra(data):
     )
     loss, size, _ = criterion(model, sample)
     assert (loss, size) == (model(**sample["net_input"])[0].sum(), 7)
+
+
+def test_a_non_autoregressive_model_is_sent_to_its_own_criterion(data):
+    flags = f"{TRANSFORMER} --task translation_lev --arch cmlm_transformer"
+    _, model, criterion, sample = build(data, f"{flags} --criterion weighted_model_loss")
+    with pytest.raises(ValueError, match="use --criterion nat_loss"):
+        criterion(model, sample)

@@ -127,13 +127,17 @@ def test_no_header_does_not_guess(tmp_path, content, columns, message):
         read(tmp_path, "a.csv", content, columns=columns, no_header=True)
 
 
-def test_a_text_that_spills_into_unnamed_columns_is_reported(tmp_path, caplog):
+def test_a_text_that_spills_into_unnamed_columns_is_kept_whole(tmp_path, caplog):
     content = (
         "v1,v2,,,\r\nham,Go until the café closes,,,\r\n"
         "spam,You have won å£1000 in cash, call now, and claim it,\r\nham,Ok, see you,,\r\n"
     )
     rows = read(tmp_path, "a.csv", content.encode("cp1252"), columns=Columns.of(["v2"], "v1"))
-    assert rows[0] == ("Go until the café closes", "ham") and len(rows) == 3
+    assert rows == [
+        ("Go until the café closes", "ham"),
+        ("You have won å£1000 in cash, call now, and claim it", "spam"),
+        ("Ok, see you", "ham"),
+    ]
     assert "Windows-1252" in caplog.text and caplog.text.count("columns with no name") == 1
     assert "line 3: cells under" in caplog.text
 

@@ -176,3 +176,22 @@ def test_bad_arguments(change, message):
     arguments = dict(zip(("target", "input_lengths", "target_lengths"), batch)) | change
     with pytest.raises(ValueError, match=message):
         linear_ctc_loss(hidden, weight, **arguments)
+
+
+def test_log_probabilities_that_are_changed_get_their_true_gradient():
+    tensors, batch = problem([5, 3], [[1, 1, 2], [3]])
+    log_probs, penalty = F.linear(*tensors).log_softmax(-1), torch.linspace(0, 2, 7).double()
+
+    def loss(x):
+        return linear_ctc_loss(x - penalty, LOG_PROBS, *batch, reduction="none").loss
+
+    assert torch.autograd.gradcheck(loss, log_probs.detach().requires_grad_())
+
+
+@pytest.mark.parametrize("tiled", [True, False])
+def test_an_impossible_alignment_with_no_weight_adds_nothing(tiled):
+    (tensors, batch), weights = problem(*EDGES), torch.tensor([2.0, 1, 1, 0, 0.5])
+    head = tensors if tiled else (F.linear(*tensors), None, None)
+    loss = ours(head, batch, reduction="sum", utterance_weight=weights).loss
+    each = torchs(tensors, batch, reduction="none", zero_infinity=True)
+    assert_same(loss, (each * weights).sum(), tensors)

@@ -30,7 +30,7 @@ _TRANSLATOR = (
 )
 # From fceed8e on, which has the noise and the dropout of today. The teacher is the run above.
 PRESETS = {
-    "r3f": f"{_TRANSLATOR} --criterion label_smoothed_cross_entropy_r3f --eps 0.05",
+    "r3f": f"{_TRANSLATOR} --criterion label_smoothed_cross_entropy_r3f --eps 0.05 --r3f-lambda 1",
     "rdrop": f"{_TRANSLATOR} --criterion fused_rdrop --rdrop-alpha 1",
     "distillation": (
         f"{_TRANSLATOR} --criterion fused_distillation --distill-temperature 2 "

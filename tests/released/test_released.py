@@ -16,9 +16,10 @@ from tests.released.make import PRESETS, RUNS, SAVED_AT, UNBROKEN_UNTIL
 from tests.support.commands import ON_MAIN, USER_DIR, assert_same_weights, run
 
 pytestmark = pytest.mark.skipif(ON_MAIN, reason="it cannot load the release's checkpoints")
+RELEASES = {"3f90e0f": RUNS, "fceed8e": RUNS | PRESETS, "44b9de2": RUNS | PRESETS}
 
 
-@pytest.fixture(params=["3f90e0f", "fceed8e"])
+@pytest.fixture(params=RELEASES)
 def stored(request, tmp_path):
     shutil.unpack_archive(Path(__file__).with_name(f"{request.param}.tar.xz"), tmp_path)
     return tmp_path
@@ -33,7 +34,7 @@ def resume(folder, name, **how):
 
 @pytest.mark.parametrize(
     ("stored", "name"),
-    [*(("3f90e0f", name) for name in RUNS), *(("fceed8e", name) for name in RUNS | PRESETS)],
+    [(release, name) for release, runs in RELEASES.items() for name in runs],
     indirect=["stored"],
 )
 def test_resumes_to_where_that_release_went(stored, name):

@@ -5,7 +5,7 @@ from tests.support.models import HUBERT, MASKED_LM, SPEECH, WAV2VEC, folder_for
 from tests.support.tables import CLASSIFIER
 
 SCRIPTED = ROOT / "tests/support/scripted"
-# The loader's thread would crop the audio from the stream that the model draws its masks from.
+# In stock's runs, the loader's thread crops the audio from the stream that the masks come from.
 STEADY = "--data-buffer-size 0"
 # The model's flags, and the criterion's own.
 JOBS = {
@@ -21,7 +21,7 @@ JOBS = {
     ),
     "fused_label_smoothed_cross_entropy_with_ctc": (SPEECH, ""),
     "fused_masked_lm": (MASKED_LM, ""),
-    "fused_rdrop": (TRANSFORMER, "--rdrop-alpha 1"),
+    "fused_rdrop": (TRANSFORMER, ""),
     "fused_wav2vec": (
         f"{WAV2VEC} {STEADY} --quantize-targets",
         "--infonce --loss-weights [0.1,10]",

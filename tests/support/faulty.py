@@ -28,6 +28,7 @@ class Faulty(Criterion):
     def __init__(self, cfg, task):
         super().__init__(cfg, task)
         self.register_buffer("seen", torch.zeros(()))
+        self.dynamic_graph = cfg.fault == "detached"
 
     def compute(self, model, sample):
         fault, head = self.cfg.fault, self.head(model, sample)
@@ -46,7 +47,9 @@ class Faulty(Criterion):
             sample["net_input"]["src_lengths"] += 0 if model.training else 1
         if fault == "per-rank" and self.step.group:
             loss = loss * (1 + self.step.group.rank())
-        values = {"loss": loss, "entropy": spread, "sample_size": head.ntokens}
+        loss = {"detached": loss.detach(), "nan": loss * torch.nan}.get(fault, loss)
+        size = 0 if fault == "no-size" else head.ntokens
+        values = {"loss": loss, "entropy": spread, "sample_size": size}
         if fault == "mean-statistic" and not model.training:
             values["length"] = head.ntokens / len(head.target)
         return values

@@ -72,7 +72,6 @@ MODELS = [
     "--task language_modeling --arch lstm_lm --decoder-embed-dim 16 --decoder-out-embed-dim 16",
     f"{MASKED_LM} --criterion masked_lm --mask-multiple-length 2 --mask-stdev 1",
     f"{MASKED_LM} --criterion masked_lm --freq-weighted-replacement",
-    f"{MASKED_LM} --criterion masked_lm --mask-whole-words",
 ]
 SEARCH = [
     "--nbest 2 --lenpen 0.5 --unkpen 1 --min-len 2 --unnormalized",

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from fairseq_ext.compat import SWITCH, presets
 from tests.support import commands, faults
-from tests.support.catalogue import JOBS, PRETRAINING, SCRIPTED
+from tests.support.catalogue import JOBS, SCRIPTED
 from tests.support.commands import (
     ON_MAIN,
     ROOT,
@@ -51,10 +51,7 @@ def test_the_catalogue_is_whole():
 
 
 @pytest.mark.sampled("cross_entropy_r3f|contrastive")
-# No checkpoint holds the stream from which speech models draw their masks.
-@pytest.mark.parametrize(
-    "criterion", [name for name in JOBS if name not in (*PRETRAINING, "fused_ctc")]
-)
+@pytest.mark.parametrize("criterion", JOBS)
 @resumes_exactly
 def test_a_run_that_meets_every_fault_ends_where_an_unbroken_one_does(job, tmp_path, criterion):
     flags = "--max-update 7 --save-interval-updates 1 --keep-interval-updates 1 --dropout 0.1"

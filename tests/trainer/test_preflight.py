@@ -67,7 +67,7 @@ def test_speech_to_text_with_a_cut_vocabulary_and_a_wrong_one(copy, caplog):
     check(copy, f"{SPEECH} {FUSED}")
     assert "which become <unk>: w" in caplog.text
     edit(copy / "speech/dict.txt", str.upper)
-    with pytest.raises(ValueError, match="lacks 100.00% of the labels"):
+    with pytest.raises(ValueError, match=r"lacks 100\.00% of the labels"):
         check(copy, f"{SPEECH} {FUSED}")
 
 
@@ -86,7 +86,7 @@ def test_binarised_text(data, tmp_path, caplog, model):
     check(binarise("--nwordssrc 6 --nwordstgt 6"), f"{model} {FUSED}")
     assert "units that fairseq-preprocess replaced" in caplog.text
     (tmp_path / "upper.txt").write_text((data / "dict.src.txt").read_text().upper())
-    with pytest.raises(ValueError, match="lacks 100.00%"):
+    with pytest.raises(ValueError, match=r"lacks 100\.00%"):
         check(binarise(f"--srcdict {tmp_path}/upper.txt"), f"{model} {FUSED}")
     whole = binarise("")
     for path in whole.rglob("dict*txt"):

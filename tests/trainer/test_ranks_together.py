@@ -87,8 +87,20 @@ def test_stocks_ranks_part_without_the_repair(data, tmp_path):
     prelude = [partial(faults.misfortunes, [(1, 1, 1, "forward")])]
     again = partial(train, data, tmp_path, flags, user_dir=None, ranks=2, prelude=prelude)
     assert_ranks_agree(again())
-    with pytest.raises(AssertionError, match="not (equal|close)"):
+    with pytest.raises(AssertionError, match=r"not (equal|close)"):
         assert_ranks_agree(again(env={SWITCH: "fp16-recovery"}))
+
+
+@pytest.mark.parametrize(
+    ("repair", "precision", "backend", "message"),
+    [
+        ("amp-recovery", "amp", "legacy_ddp", "_scale is None"),
+        ("sharded-fp16", "efficient", "fully_sharded", "AssertionError"),
+    ],
+)
+def test_a_run_fails_without_its_repair(data, tmp_path, repair, precision, backend, message):
+    failed = fit(data, tmp_path, precision, backend, env={SWITCH: repair}, check=False)
+    assert message in failed.outcomes[1].output
 
 
 def test_the_exact_weights_take_two_bytes_each_and_plain_fairseq_resumes(data, tmp_path):

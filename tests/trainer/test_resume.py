@@ -5,6 +5,7 @@ import shutil
 from functools import partial
 
 import pytest
+import torch
 from fairseq.checkpoint_utils import load_checkpoint_to_cpu
 
 from fairseq_ext.classification.prepare import prepare
@@ -53,6 +54,46 @@ def test_a_linked_last_checkpoint_is_written_through_as_in_stock(data, tmp_path)
     assert load_checkpoint_to_cpu(str(last))["optimizer_history"][-1]["num_updates"] == 2
 
 
+def test_patience_runs_out_across_a_resume(data, tmp_path):
+    flags = f"{FUSED} --lr 0 --patience 3 --batch-size 40"
+    assert train(data, tmp_path / "unbroken", flags).column("num_updates")[-1] == 4
+    train(data, tmp_path, f"{flags} --save-interval-updates 1", kill_at=3, check=False)
+    assert train(data, tmp_path, flags).column("num_updates") == [4]
+
+
+def give_the_criterion_a_parameter():
+    from fairseq.criterions.cross_entropy import CrossEntropyCriterion
+
+    init = CrossEntropyCriterion.__init__
+
+    def init_with_scale(criterion, task, sentence_avg):
+        init(criterion, task, sentence_avg)
+        criterion.scale = torch.nn.Parameter(torch.ones(()))
+
+    CrossEntropyCriterion.__init__ = init_with_scale
+
+
+def test_a_criterions_parameters_start_afresh_in_fine_tuning(data, tmp_path):
+    train(data, tmp_path, "--max-update 1", user_dir=None)
+    flags = f"--finetune-from-model {tmp_path}/checkpoint_last.pt --max-update 1 --no-save"
+    how = {"user_dir": None, "prelude": [give_the_criterion_a_parameter]}
+    tune = partial(train, data, tmp_path / "tuned", flags, **how)
+    assert "the criterion's scale start afresh" in tune().log
+    assert "architectures match" in tune(env={SWITCH: "fresh-criterion"}, check=False).log
+
+
+def test_a_recognisers_rows_follow_their_letters(data, recogniser, tmp_path):
+    flags = "--criterion fused_ctc --max-update 1 --lr 0"
+    first = train(data / "audio", tmp_path, flags, model=recogniser("wav2vec"))
+    other = shutil.copytree(data / "audio", tmp_path / "other")
+    (other / "dict.ltr.txt").write_text("| 1\nC 1\nA 1\nB 1\n")
+    flags += f" --finetune-from-model {tmp_path}/checkpoint_last.pt"
+    tuned = train(other, tmp_path / "tuned", flags, model=recogniser("wav2vec"))
+    rows = [run.weights["w2v_encoder.proj.weight"] for run in (first, tuned)]
+    assert rows[1].equal(rows[0][[0, 1, 2, 3, 7, 6, 4, 5]])
+    assert tuned.column("loss", "valid") == first.column("loss", "valid")
+
+
 def test_a_finished_run_trains_no_further(data, tmp_path):
     train(data, tmp_path, f"{FUSED} --max-update 2")
     before = os.stat(tmp_path / "checkpoint_last.pt").st_mtime_ns
@@ -69,7 +110,8 @@ def test_reordered_labels_are_refused_unless_fine_tuning(tmp_path):
     again = partial(train_classifier, tmp_path / "second", tmp_path)
     assert "label dictionary changed since it was saved" in again("--max-update 2", check=False).log
     resets = "--reset-optimizer --reset-dataloader --reset-meters --max-update 1"
-    assert again(resets).column("num_updates") == [1]
+    tuned = again(resets)
+    assert tuned.column("num_updates") == [1] and "stand for other words or labels" in tuned.log
 
 
 @pytest.mark.parametrize(
