@@ -229,7 +229,8 @@ def test_a_page_lists_its_dataclass(name):
         links = ("(terms.md)", f"(terms.md#{section.split('`')[1]})")
         page += section * any(link in page.partition("## Flags")[2] for link in links)
     rows = re.findall(r"^\| `--([\w-]+)` \| (\S+) \|", page, re.MULTILINE)
-    assert dict(rows) == {
+    # A page's own rows come first, and may give a shared flag another default.
+    assert dict(reversed(rows)) == {
         field.name.replace("_", "-"): shown(field.default)
         for field in dataclasses.fields(CRITERION_DATACLASS_REGISTRY[name])
         if "help" in field.metadata

@@ -141,7 +141,7 @@ def test_any_rate_and_channels_give_the_same_samples(transcribe, tmp_path, rate,
     samples = np.concatenate(list(Recording(Clip("a", clip), 16000)))
     assert len(samples) == 80000
     np.testing.assert_allclose(samples[500:-500], chord(16000)[500:-500], atol=2e-3)
-    assert transcribe(clip)[0][0][1]
+    assert "Wrote 1 transcripts" in transcribe(clip)[1]
 
 
 @given(st.integers(0, 3000), st.integers(1, 700), st.integers(60, 300), st.integers(0, 300))
@@ -156,10 +156,9 @@ def test_windows_hold_each_frame_once_and_are_bounded(length, block, size, spare
 
 def test_windows_give_a_local_model_its_whole_transcript(transcribe, tmp_path):
     how = {"feat_extract_norm": "layer", "num_hidden_layers": 1}
-    import_hf(str(save_tiny_speech("wav2vec2", "ForCTC", tmp_path / "hf", **how)), tmp_path / "in")
-    state = torch.load(checkpoint := tmp_path / "in/model.pt", weights_only=False)
-    state["model"]["w2v_encoder.w2v_model.encoder.layers.0.self_attn.out_proj.weight"].zero_()
-    torch.save(state, checkpoint)
+    source = save_tiny_speech("wav2vec2", "ForCTC", tmp_path / "hf", attends=False, **how)
+    import_hf(str(source), tmp_path / "in")
+    checkpoint = tmp_path / "in/model.pt"
     sound = np.random.default_rng(0).uniform(-0.5, 0.5, 200_000)
     soundfile.write(clip := tmp_path / "long.wav", sound, 16000)
     (whole,), (joined,) = (

@@ -88,6 +88,7 @@ def test_r3fs_views_of_speech_differ_by_the_noise_alone(data, recogniser, kind, 
     flags = f"{recogniser(kind.replace('with a decoder', 'wav2vec'))} {CTC}"
     if kind == "with a decoder":
         flags += f" --arch wav2vec_seq2seq --autoregressive {DECODER} --decoder-layerdrop 0"
+        flags += " --encoder-embed-dim 16"
         flags = flags.replace("fused_ctc", "fused_cross_entropy")
     flags += f" {MASKING} --mask-channel-prob 0.5 --mask-channel-length 2 --loss-terms {terms}"
     divergences = []

@@ -70,8 +70,9 @@ def test_a_tasks_flag_of_the_same_name_may_have_any_type(data, monkeypatch):
     cfg = convert_namespace_to_omegaconf(args)
     task = tasks.setup_task(cfg.task)
     assert not task.build_criterion(cfg.criterion).terms
+    vars(args).update(loss_terms="r3f", noise_type="normal")
     with pytest.raises(ValueError, match="--eps must be a number, got 'tiny'"):
-        task.build_criterion(argparse.Namespace(**{**vars(args), "loss_terms": "r3f"}))
+        task.build_criterion(args)
 
 
 @pytest.mark.parametrize(

@@ -330,7 +330,8 @@ def test_a_short_validation_set_counts_each_line_once(data, tmp_path):
     for path in folder.glob("test.src-alt.*"):
         shutil.copy(path, folder / path.name.replace("test", "valid"))
     flags = f"{MULTILINGUAL['multilingual_translation']} {SMOOTHED} --report-by-corpus"
-    task, model, criterion, _ = build(tmp_path, flags)
+    limits = "--max-source-positions 64 --max-target-positions 64"
+    task, model, criterion, _ = build(tmp_path, f"{flags} {limits}")
     task.load_dataset("valid")
     dataset = task.dataset("valid")
     batch = dataset.collater([dataset[index] for index in dataset.ordered_indices()])["src-alt"]

@@ -58,7 +58,7 @@ LETTERS = ["<pad>", "<s>", "</s>", "<unk>", "|", "A", "B", "C"]
 
 
 def save_tiny_speech(
-    kind, head, folder, tokens=LETTERS, normalize=False, blank="<pad>", **settings
+    kind, head, folder, tokens=LETTERS, normalize=False, blank="<pad>", attends=True, **settings
 ):
     """`head` is ForCTC, ForPreTraining or empty."""
     folder.mkdir(exist_ok=True)
@@ -70,8 +70,8 @@ def save_tiny_speech(
     sizes |= {"num_codevectors_per_group": 5, "proj_codevector_dim": 4, "num_negatives": 3}
     config = transformers.AutoConfig.for_model(kind, mask_time_length=2, **sizes | settings)
     model = getattr(transformers, f"AutoModel{head}").from_config(config)
-    for parameter in model.parameters():
-        torch.nn.init.normal_(parameter, std=0.4)
+    for name, parameter in model.named_parameters():
+        torch.nn.init.normal_(parameter, std=0.4 * (attends or "out_proj" not in name))
     if head == "ForCTC":
         (folder / "vocab.json").write_text(json.dumps({x: row for row, x in enumerate(tokens)}))
         how = {"pad_token": blank, "unk_token": "<unk>" if "<unk>" in tokens else "[UNK]"}
