@@ -130,10 +130,10 @@ def ctc(multi30k: Path) -> str:
         "--feature-grad-mult 1 --lr 4e-3 --lr-scheduler polynomial_decay --warmup-updates 100 "
         "--validate-interval 100"
     )
-    long = "--total-num-update 3000 --max-update 3000 --save-interval-updates 1500"
+    long = "--total-num-update 3000 --max-update 3000 --save-interval-updates 1600"
     pipeline.train(data, teacher, common, long)
     # From scratch, when CTC stops writing only blanks is a matter of luck.
-    (halfway,) = teacher.glob("checkpoint_*_1500.pt")
+    (halfway,) = teacher.glob("checkpoint_*_1600.pt")
     short = f"--w2v-path {halfway} --total-num-update 400 --max-update 400 --no-save"
 
     def job(folder: Path, own: str) -> float:

@@ -30,7 +30,7 @@ from tests.support.processes import assert_success, launch
 
 PAGES = sorted(
     str(path.relative_to(ROOT))
-    for pattern in ("README.md", "docs/*.md", "criterions/*.md", "examples/*/README.md")
+    for pattern in ("*.md", "docs/*.md", "criterions/*.md", "examples/*/README.md")
     for path in ROOT.glob(pattern)
 )
 OURS = sorted(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import io
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -22,9 +23,16 @@ DIALECT_FLAGS = "If the file has another delimiter or quote, give --delimiter or
 def csv_rows(lines: Iterable[str], delimiter: str, quote: str, **how: Any) -> Iterator[list[str]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     # After a space that delimits, another is an empty cell.
-    return csv.reader(
-        lines, delimiter=delimiter, quotechar=quote, skipinitialspace=delimiter != " ", **how
-    )
+    how.setdefault("skipinitialspace", delimiter != " ")
+    return csv.reader(lines, delimiter=delimiter, quotechar=quote, **how)
+
+
+def last_cells(record: Record, count: int, delimiter: str, quote: str | None) -> str:
+    """As one text, with the delimiters and the spaces between them."""
+    _, cells, text = record
+    if quote:
+        cells = next(csv_rows(io.StringIO(text), delimiter, quote, skipinitialspace=False))
+    return delimiter.join(cells[-count:]).rstrip(delimiter)
 
 
 def records(file: TextFile, start: int, delimiter: str, quote: str | None) -> Iterator[Record]:

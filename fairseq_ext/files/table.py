@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from . import InputError
 from .columns import Columns
 from .header import DELIMITERS, Header, find_header, is_table, numbered_header, splits
-from .quoting import DIALECT_FLAGS, is_quoted, records
+from .quoting import DIALECT_FLAGS, is_quoted, last_cells, records
 from .text import TextFile
 
 logger = logging.getLogger(__name__)
@@ -168,7 +168,8 @@ class Table:
             yield from _one_column((line, " ".join(x) if x else None) for line, x, _ in found)
             return
         named = max(index for index, name in enumerate(names) if name) + 1
-        for line, raw, _ in found:
+        for record in found:
+            line, raw, _ = record
             cells = [_clean(cell) for cell in raw]
             # Files joined with `cat` repeat the header.
             if not any(cells) or (cells == names and self._header.line):
@@ -183,7 +184,8 @@ class Table:
             if any(cells[named:]):
                 self._report_spill(line, into_text := named - 1 in self._texts)
                 if into_text:
-                    cells[named - 1] = _clean(delimiter.join(raw[named - 1 :]).rstrip(delimiter))
+                    text = last_cells(record, len(raw) - named + 1, delimiter, self._quote)
+                    cells[named - 1] = _clean(text)
             label = None if self._label is None else cells[self._label] or None
             yield Row(line, tuple(cells[index] for index in self._texts), label)
 

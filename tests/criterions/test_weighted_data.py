@@ -331,7 +331,7 @@ def test_a_short_validation_set_counts_each_line_once(data, tmp_path):
         shutil.copy(path, folder / path.name.replace("test", "valid"))
     flags = f"{MULTILINGUAL['multilingual_translation']} {SMOOTHED} --report-by-corpus"
     limits = "--max-source-positions 64 --max-target-positions 64"
-    task, model, criterion, _ = build(tmp_path, f"{flags} {limits}")
+    task, model, criterion, _ = build(tmp_path, f"{flags} {limits}", sentences=0)
     task.load_dataset("valid")
     dataset = task.dataset("valid")
     batch = dataset.collater([dataset[index] for index in dataset.ordered_indices()])["src-alt"]

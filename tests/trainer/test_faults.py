@@ -61,7 +61,8 @@ def test_a_run_that_meets_every_fault_ends_where_an_unbroken_one_does(job, tmp_p
     again = partial(job, criterion, tmp_path, flags, check=False, **TWO)
 
     assert_all_stop(again(prelude=out_of_memory(2)), "out of memory", rank=1)
-    for point in faults.SAVE_POINTS:
+    # A speech job's epoch ends at update 4, whose checkpoint is written and not copied.
+    for point in ("copying", "writing", "renaming"):
         killed = again(prelude=[partial(faults.kill_in_save, point)], die_together=True)
         assert killed.outcomes[0].code == -signal.SIGKILL and len(killed.records()) == 2
     assert_all_stop(

@@ -95,7 +95,7 @@ def test_stocks_ranks_part_without_the_repair(data, tmp_path):
     ("repair", "precision", "backend", "message"),
     [
         ("amp-recovery", "amp", "legacy_ddp", "_scale is None"),
-        ("sharded-fp16", "efficient", "fully_sharded", "AssertionError"),
+        ("sharded-fp16", "efficient", "fully_sharded", "Expecting FP16 param type"),
     ],
 )
 def test_a_run_fails_without_its_repair(data, tmp_path, repair, precision, backend, message):
