@@ -1,6 +1,5 @@
 """Choosing terms, and what happens to flags and losses that are not chosen."""
 
-import argparse
 import shutil
 
 import pytest
