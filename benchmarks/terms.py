@@ -140,8 +140,7 @@ def ctc(multi30k: Path) -> str:
         return _nll(pipeline.train(data, folder, common, short, own))
 
     distill = f"distill --teacher-path {teacher}/checkpoint_last.pt"
-    alphas = (f"rdrop --rdrop-alpha {alpha}" for alpha in (0.1, 0.3, 1))
-    flags = _named("r3f", *alphas, "cr_ctc", "inter_ctc", distill)
+    flags = _named("r3f", "rdrop", "cr_ctc", "inter_ctc", distill, "rdrop --rdrop-alpha 0.3")
     return _beside_no_term(_each(job, "ctc-terms", flags, seeds=3), "CTC")
 
 

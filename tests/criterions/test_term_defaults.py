@@ -55,6 +55,11 @@ def test_the_log_states_the_weights(data, teacher, caplog, flags, weights):
     assert f"the loss has the terms {weights}" in caplog.text
 
 
+def test_rdrop_weighs_frames_less_than_tokens(data, recogniser):
+    flags = f"{recogniser('wav2vec')} {CTC} --loss-terms rdrop"
+    assert str(build(data, flags).criterion.terms["rdrop"]) == "alpha 0.1"
+
+
 def test_a_classifier_keeps_the_originals_lambda(tables):
     flags = f"{CLASSIFIER} --num-classes 3 --criterion sentence_prediction_r3f"
     assert "weight 1 times" in str(build(tables / "data", flags).criterion.terms["r3f"])

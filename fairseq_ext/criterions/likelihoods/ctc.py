@@ -12,6 +12,7 @@ from torch import Tensor
 from ...functional import CtcOutput, linear_ctc_loss
 from ...metrics import ErrorRate, Mean
 from .. import CtcHead, Model, Sample, Task
+from .._flags import number, within
 from ..terms import CTC_TERMS, CrCtcConfig, CtcTerms, InterCtcConfig, Passes, Values, Views
 from .clips import TOO_SHORT, Clips, refuse_unpadded_audio
 from .frame_divergences import frame_divergences
@@ -22,6 +23,8 @@ from .tokens import NLL
 @dataclass
 class CtcConfig(InterCtcConfig, CrCtcConfig, LikelihoodConfig, CtcCriterionConfig):
     loss_terms: Any = loss_terms(None, CTC_TERMS)
+    # The KL is summed over frames, of which there are several to a label; see docs/benchmarks.md.
+    rdrop_alpha: Any = number(0.1, "weight of the KL term; 0 skips the second pass", within())
 
 
 class Ctc(Likelihood):
