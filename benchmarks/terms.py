@@ -140,7 +140,8 @@ def ctc(multi30k: Path) -> str:
         return _nll(pipeline.train(data, folder, common, short, own))
 
     distill = f"distill --teacher-path {teacher}/checkpoint_last.pt"
-    flags = _named("r3f", "rdrop", "cr_ctc", "inter_ctc", distill, "rdrop --rdrop-alpha 0.3")
+    higher = ("rdrop --rdrop-alpha 0.3", distill.replace(" ", " --distill-alpha 0.5 ", 1))
+    flags = _named("r3f", "rdrop", "cr_ctc", "inter_ctc", distill, *higher)
     return _beside_no_term(_each(job, "ctc-terms", flags, seeds=3), "CTC")
 
 

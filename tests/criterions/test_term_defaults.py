@@ -55,9 +55,9 @@ def test_the_log_states_the_weights(data, teacher, caplog, flags, weights):
     assert f"the loss has the terms {weights}" in caplog.text
 
 
-def test_rdrop_weighs_frames_less_than_tokens(data, recogniser):
-    flags = f"{recogniser('wav2vec')} {CTC} --loss-terms rdrop"
-    assert str(build(data, flags).criterion.terms["rdrop"]) == "alpha 0.1"
+def test_a_kl_over_frames_weighs_less_than_one_over_tokens(data, recogniser):
+    cfg = build(data, f"{recogniser('wav2vec')} {CTC}").criterion.cfg
+    assert (cfg.rdrop_alpha, cfg.distill_alpha) == (0.1, 0.1)
 
 
 def test_a_classifier_keeps_the_originals_lambda(tables):

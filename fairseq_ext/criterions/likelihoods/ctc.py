@@ -23,8 +23,9 @@ from .tokens import NLL
 @dataclass
 class CtcConfig(InterCtcConfig, CrCtcConfig, LikelihoodConfig, CtcCriterionConfig):
     loss_terms: Any = loss_terms(None, CTC_TERMS)
-    # The KL is summed over frames, of which there are several to a label; see docs/benchmarks.md.
+    # A KL is summed over frames, of which there are several to a label; see docs/benchmarks.md.
     rdrop_alpha: Any = number(0.1, "weight of the KL term; 0 skips the second pass", within())
+    distill_alpha: Any = number(0.1, "the KL term's share of the loss", within(0, 1))
 
 
 class Ctc(Likelihood):
