@@ -226,7 +226,7 @@ def teachers(data, recogniser, tmp_path_factory):
 @pytest.mark.parametrize("terms", ["r3f", "rdrop,distill", "distill", "cr_ctc,r3f,distill"])
 def test_the_general_terms(data, recogniser, teachers, labels, terms):
     flags = f"{recogniser('wav2vec', labels)} {MASKING} {OURS} --loss-terms {terms} --eps 0"
-    flags += " --r3f-lambda 0.1 --rdrop-alpha 3 --cr-ctc-warmup 0 --distill-alpha 0.5"
+    flags += " --r3f-lambda 0.1 --rdrop-alpha 3 --cr-ctc-warmup 0"
     flags += f" --teacher-path {teachers[labels]} --distill-alpha 0.4 --distill-temperature 2"
     # Where the views share their masks, only dropout parts them.
     flags += " --mask-prob 0 --final-dropout 0.3" * (terms == "r3f")
