@@ -9,6 +9,14 @@ from ._cosines import all_cosines, equal_rows, paired_cosines
 from ._cross_entropy import cross_entropy, linear_cross_entropy
 from ._ctc import CtcOutput, linear_ctc_loss
 from ._custom import linear_loss
+from ._deferred import (
+    Deferral,
+    borrowed_linear,
+    built,
+    deferred_linear,
+    deferring,
+    projection_behind,
+)
 from ._distillation import linear_distillation_loss
 from ._drop_worst import drop_worst
 from ._engine import (
@@ -42,6 +50,7 @@ __all__ = [
     "VocabShard",
     "contrastive_loss",
     "cross_entropy",
+    "deferred_linear",
     "drop_worst",
     "linear_cross_entropy",
     "linear_ctc_loss",

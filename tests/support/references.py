@@ -140,6 +140,8 @@ class Operations(TorchDispatchMode):
         return counted
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if any(hasattr(kind, "_node") for kind in types):
+            return NotImplemented  # what deferred logits then run is recorded
         result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
         if name in ("mm", "addmm", "addmm_"):
             left, right = [x for x in args if isinstance(x, torch.Tensor)][-2:]
@@ -149,6 +151,6 @@ class Operations(TorchDispatchMode):
             index is not None and index.dtype == torch.bool for index in args[1]
         )
         self.host_reads += masks or name in _NEED_VALUES
-        if isinstance(result, torch.Tensor):
+        if isinstance(result, torch.Tensor) and not result.is_meta:
             self.largest = max(self.largest, result.untyped_storage().nbytes() // result.itemsize)
         return result

@@ -41,6 +41,7 @@ class _TiledLoss(torch.autograd.Function):
         wanted = ctx.needs_input_grad[2:]
         training = plan.differentiable and any(wanted)
         ctx.plan, ctx.gradients, ctx.tiles = plan, None, None
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors)
         with without_autocast(plan.index.device):
             tiles = Tiles(plan, Projection.from_tensors(tensors))
@@ -60,7 +61,9 @@ class _TiledLoss(torch.autograd.Function):
         return losses.sum() if plan.summed else losses
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        if upstream is None:
+            return (None,) * len(ctx.needs_input_grad)
         tensors = ctx.saved_tensors
         with torch.no_grad(), without_autocast(upstream.device):
             gradients = _gradients(ctx, Projection.from_tensors(tensors), upstream)

@@ -31,7 +31,7 @@ def spans(length: int, step: int) -> Iterator[slice]:
         yield slice(start, min(start + step, length))
 
 
-def select_rows(stats: Stats | None, rows: slice) -> Stats | None:
+def select_rows(stats: Stats | None, rows: slice | Tensor) -> Stats | None:
     return None if stats is None else {name: value[..., rows] for name, value in stats.items()}
 
 

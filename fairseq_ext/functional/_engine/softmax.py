@@ -31,6 +31,8 @@ class SoftmaxObjective(Objective):
     """
 
     has_kernel: ClassVar[bool] = True
+    offsets: Tensor | None = None
+    """For each row of a single view: the gradient of the sum of its logits."""
 
     def __init__(
         self,
@@ -80,6 +82,8 @@ class SoftmaxObjective(Objective):
         if pull is not None:
             gradient[: len(pull)].add_(pull, alpha=terms.teacher_weight * terms.temperature)
         self._write(gradient, own, rows, upstream)
+        if self.offsets is not None:
+            own.add_(self.offsets[rows, None])
         return stats
 
     def launch(
@@ -97,8 +101,9 @@ class SoftmaxObjective(Objective):
             smoothing = (targets.on, targets.off, targets.z_loss)
             weights = (self._share, terms.kl_weight, terms.teacher_weight * terms.temperature)
             classes = targets.classes[rows]
+            offsets = None if self.offsets is None else self.offsets[rows]
             kernels.write_gradient(
-                tile, stats, upstream, classes, targets.start, smoothing, weights
+                tile, stats, upstream, classes, targets.start, smoothing, weights, offsets
             )
         return stats
 

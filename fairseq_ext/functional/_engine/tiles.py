@@ -78,6 +78,9 @@ class Tiles:
         self._held_rows: slice | None = None
         self._process = choose_backend(plan.objective, plan.backend, self._buffer, projection.width)
 
+    def __len__(self) -> int:
+        return len(self._spans)
+
     def _logits(self, rows: slice) -> Tensor:
         index, own, width = (
             self._plan.index[rows],

@@ -215,13 +215,15 @@ def write_gradient(
     target_weight: tl.tensor,
     kl_weight: tl.tensor,
     pull_weight: tl.tensor,
+    offsets: tl.tensor,
+    OFFSET: tl.constexpr,
     VIEWS: tl.constexpr,
     SCORED: tl.constexpr,
     TEACHERS: tl.constexpr,
     LANES: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    """Overwrite a position's views with their gradients."""
+    """Overwrite a position's views with their gradients. With OFFSET, add one to the first's."""
     a, length = tl.program_id(0).to(tl.int64), vectors * VECTOR
     b, teacher = a + height, a + VIEWS * height
     upstream, target_class = tl.load(upstreams + a * upstream_stride), tl.load(classes + a)
@@ -242,6 +244,8 @@ def write_gradient(
         pull, soft_a = tl.where(target_class >= 0, pull_weight, 0.0), 1 / tl.load(soft_sum_exps + a)
         if SCORED == 2:
             soft_b = 1 / tl.load(soft_sum_exps + b)
+    if OFFSET:
+        offset = tl.load(offsets + a)
     for start in range(0, length, LANES * VECTOR):
         columns = start + tl.arange(0, LANES * VECTOR)
         wanted = tl.where(columns == target, on, off)
@@ -262,6 +266,9 @@ def write_gradient(
             gradient_a += pull * (tl.exp(shifted_a * cooling) * soft_a - t)
             if SCORED == 2:
                 gradient_b += pull * (tl.exp(shifted_b * cooling) * soft_b - t)
-        _store(tile + a * length, columns, length, gradient_a * upstream)
+        gradient_a *= upstream
+        if OFFSET:
+            gradient_a += offset
+        _store(tile + a * length, columns, length, gradient_a)
         if VIEWS == 2:
             _store(tile + b * length, columns, length, gradient_b * upstream)

@@ -87,12 +87,14 @@ class Kernels(NamedTuple):
         first_class: int,
         smoothing: tuple[float, float, float],
         weights: tuple[float, float, float],
+        offsets: Tensor | None = None,
     ) -> None:
         """Overwrite the views.
 
         Args:
             smoothing: the target's probability, each other class's, and the z-loss.
             weights: those of the cross-entropy, of the views' KL, and of s - t for the teachers.
+            offsets: for each row, what every logit's gradient gets besides.
         """
         max_logit = stats["max_logit"].contiguous()
         # The kernel never reads the statistics of a term that is off.
@@ -104,4 +106,5 @@ class Kernels(NamedTuple):
         measured = (height, max_logit, sum_exp, soft_sum_exp, 1 / self.temperature, kl, mean_gap)
         given = (upstream, upstream.stride(0), classes, first_class)
         numbers = map(float, (*smoothing, *weights))
-        _launch("write_gradient", height, tile, *measured, *given, *numbers, *self[:3])
+        added = (max_logit, False) if offsets is None else (offsets, True)
+        _launch("write_gradient", height, tile, *measured, *given, *numbers, *added, *self[:3])

@@ -1,0 +1,11 @@
+"""Deferred logits: a true tensor whose values are made only if a use needs them.
+
+`tensor` is the subclass. It notes each operation on a `tape`, which can build the values as PyTorch
+would have. `recipe` says what the rows are instead, `rules` how an operation changes that, and
+`uses` answers from it, through the `normalizer`. `interception` defers a model's own projections.
+"""
+
+# ruff: noqa: F401
+from .interception import Deferral, deferring
+from .linear import borrowed_linear, deferred_linear
+from .tensor import built, projection_behind

@@ -1,0 +1,160 @@
+"""One pass over the tiles for each row's maximum and log-normaliser, and one back."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._engine import (
+    Plan,
+    Projection,
+    SoftmaxObjective,
+    Stats,
+    Targets,
+    Tiles,
+    select_rows,
+    without_autocast,
+)
+
+
+class _Picks(NamedTuple):
+    """The gradients of single logits. Each field has an entry for each."""
+
+    rows: Tensor
+    classes: Tensor
+    gradients: Tensor
+
+
+class _SoftmaxAndPicks(SoftmaxObjective):
+    """Cross-entropy's gradient for the `targets`, and then that of the `picks` added."""
+
+    picks: _Picks | None = None
+
+    def _add_picks(self, tile: Tensor, rows: slice) -> None:
+        if self.picks is not None and tile.numel():
+            (_, height, columns), own = tile.shape, self.picks.rows - rows.start
+            gradients = self.picks.gradients.where((own >= 0) & (own < height), 0)
+            places = own.clamp_(0, height - 1).mul_(columns).add_(self.picks.classes)
+            tile.view(-1).scatter_add_(0, places, gradients.to(tile.dtype))
+
+    def process_in_blocks(self, tile: Tensor, rows: slice, *given: Any) -> Stats:
+        stats = super().process_in_blocks(tile, rows, *given)
+        self._add_picks(tile, rows)
+        return stats
+
+    def launch(self, tile: Tensor, rows: slice, *given: Any) -> Stats:
+        stats = super().launch(tile, rows, *given)
+        self._add_picks(tile, rows)
+        return stats
+
+
+def _tiles(objective: SoftmaxObjective, projection: Projection, index: Tensor) -> Tiles:
+    plan = Plan(
+        objective, index, False, projection.logit_dtype(), True, "auto", None, None, (), None
+    )
+    return Tiles(plan, projection)
+
+
+def _with_the_likeliest(upstream: Tensor, likeliest: Tensor, picks: list[_Picks]) -> _Picks:
+    """p - 1 cancels for the likeliest class alone, so all its parts are added before rounding."""
+    own, others = upstream.clone(), []
+    for rows, classes, gradients in picks:
+        is_likeliest = classes == likeliest[rows]
+        own.index_add_(0, rows, gradients.where(is_likeliest, 0))
+        others.append(_Picks(rows, classes, gradients.masked_fill(is_likeliest, 0)))
+    first = _Picks(torch.arange(len(own), device=own.device), likeliest, own)
+    return _Picks(*map(torch.cat, zip(first, *others, strict=True)))
+
+
+class _Sums(torch.autograd.Function):
+    """log Σ exp(logit - max) and Σ (logit - max), with the maximum held constant."""
+
+    @staticmethod
+    def forward(ctx: Any, stats: Stats, picks: list[_Picks], *tensors: Any) -> tuple[Tensor, ...]:
+        projection, features = Projection.from_tensors(tensors), tensors[0]
+        index = torch.arange(len(features), device=features.device)
+        # With smoothing, the logits' sum is measured too.
+        targets = Targets(index.new_zeros(len(index)), projection.width, off=0.5)
+        ctx.objective = _SoftmaxAndPicks(targets)
+        # The kernel's check at its first use is to cover these.
+        ctx.objective.offsets = index.new_full(index.shape, 2**-10, dtype=torch.float32)
+        tiles = _tiles(ctx.objective, projection, index)
+        stats.update(tiles.measure())
+        # Where it takes no wait to find the rows with no gradient, they are not projected again.
+        keep = len(tiles) == 1 or not features.is_cpu
+        ctx.stats, ctx.picks, ctx.tiles = stats, picks, tiles if keep else None
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors)
+        return stats["sum_exp"][0].log(), stats.pop("shifted_sum")[0].clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Any, offsets: Any) -> tuple[Tensor | None, ...]:
+        picked, tiles, stats, ctx.tiles = ctx.picks.copy(), ctx.tiles, ctx.stats, None
+        ctx.picks.clear()
+        if upstream is None and offsets is None and not picked:
+            return (None,) * 5
+        projection, objective = Projection.from_tensors(ctx.saved_tensors), ctx.objective
+        upstream, offsets = (
+            torch.zeros_like(stats["sum_exp"][0]) if x is None else x for x in (upstream, offsets)
+        )
+        with torch.no_grad(), without_autocast(upstream.device):
+            picks = _with_the_likeliest(upstream, stats["argmax"][0], picked)
+            if tiles is None:
+                live = (upstream != 0) | (offsets != 0)
+                live[picks.rows[picks.gradients != 0]] = True
+                index = live.nonzero().squeeze(1)
+                # The other rows' picks are 0, and may land anywhere.
+                picks = picks._replace(rows=(live.cumsum(0) - 1)[picks.rows])
+                stats, upstream, offsets = (
+                    select_rows(stats, index),
+                    upstream[index],
+                    offsets[index],
+                )
+                tiles = _tiles(objective, projection, index)
+            objective.targets = Targets(stats["argmax"][0], projection.width)
+            objective.picks, objective.offsets = picks, offsets.contiguous()
+            return None, None, *tiles.differentiate(ctx.needs_input_grad[2:], stats, upstream)[1]
+
+
+class _Pick(torch.autograd.Function):
+    """Leaves its gradient for `_Sums`, which runs after it, to put into the same tiles."""
+
+    @staticmethod
+    def forward(ctx: Any, _log_sum: Tensor, values: Tensor, picks: Any, *places: Tensor) -> Tensor:
+        ctx.picks = picks
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*places)
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradients: Tensor | None) -> tuple[None, ...]:
+        if gradients is not None:
+            rows, classes = ctx.saved_tensors
+            ctx.picks.append(_Picks(rows, classes, gradients))
+        return (None,) * 5
+
+
+class Normalizer:
+    """For each row: `maximum`, `argmax`, and of the logits less that, `log_sum` and `total`."""
+
+    def __init__(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        stats: Stats = {}
+        self._picks: list[_Picks] = []
+        self.log_sum, self.total = _Sums.apply(stats, self._picks, features, weight, bias)
+        self.maximum, self.argmax = stats["max_logit"][0], stats["argmax"][0]
+
+    def release(self, *_: object) -> None:
+        """Let go of the tile that waits for the backward pass."""
+        if self.log_sum.grad_fn is not None:
+            self.log_sum.grad_fn.tiles = None
+
+    def pick(self, rows: Tensor, classes: Tensor, logits: Tensor) -> Tensor:
+        """Give those `logits`, which were computed apart, their gradient.
+
+        They may be rounded otherwise than the tiles' were, yet no log-probability may exceed 0.
+        """
+        maximum = self.maximum[rows]
+        logits = maximum.where(classes == self.argmax[rows], logits.minimum(maximum))
+        return _Pick.apply(self.log_sum, logits, self._picks, rows, classes)

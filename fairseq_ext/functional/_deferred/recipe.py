@@ -1,0 +1,133 @@
+"""What the rows of deferred logits are, in terms of features and a weight."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._engine import without_autocast
+from .normalizer import Normalizer
+
+
+def layout(like: Any, dtype: torch.dtype | None = None, **how: Any) -> Tensor:
+    """A tensor with no values, of a shape or like another. No profiler is to count it."""
+    with torch._C._DisableTorchDispatch():
+        if isinstance(like, Tensor):
+            return torch.empty_like(like, dtype=dtype, **how)
+        return torch.empty(tuple(like), dtype=dtype, device="meta")
+
+
+class Linear(NamedTuple):
+    """`[rows, D]`, `[V, D]`, and `[V]` or None. The bias may have a wider dtype."""
+
+    features: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+    def detach(self) -> Linear:
+        bias = None if self.bias is None else self.bias.detach()
+        return Linear(self.features.detach(), self.weight.detach(), bias)
+
+    @property
+    def needs_gradient(self) -> bool:
+        return any(x is not None and x.requires_grad for x in self)
+
+    @property
+    def rounded_bias(self) -> Tensor | None:
+        """A mask of -1e9 stays finite in fp16."""
+        bias, dtype = self.bias, self.weight.dtype
+        if bias is None or bias.dtype == dtype:
+            return bias
+        limits = torch.finfo(dtype)
+        return bias.where(bias.isinf(), bias.clamp(limits.min, limits.max)).to(dtype)
+
+
+class Source:
+    """`count` rows of logits, which share one normaliser.
+
+    Args:
+        make: is called later, since a rule runs below autograd.
+        origin: the model's own weight and bias, if no class's logit has been changed since.
+    """
+
+    def __init__(self, count: int, make: Callable[[], Linear], origin: Any = None) -> None:
+        self.count, self._make, self.origin = count, make, origin
+
+    @cached_property
+    def linear(self) -> Linear:
+        with torch.enable_grad():
+            return vars(self).pop("_make")()
+
+    @cached_property
+    def normalizer(self) -> Normalizer:
+        features, weight, _ = linear = self.linear
+        # A first use under no_grad, as for an accuracy, must still serve a later loss.
+        with torch.enable_grad(), without_autocast(weight.device):
+            return Normalizer(features, weight, linear.rounded_bias)
+
+    @property
+    def is_measured(self) -> bool:
+        return "normalizer" in vars(self)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A slot's contents: for each of its rows, which one of `source`; None if all, in order."""
+
+    source: Source
+    width: int
+    rows: Tensor | None = None
+    normalized: bool = False
+
+
+class Rows(NamedTuple):
+    """A tensor whose `axis` runs over the classes, and whose other axes over whole rows."""
+
+    recipe: Recipe
+    axis: int
+    shape: tuple[int, ...]
+    steps: tuple[int, ...]
+    first: int
+
+    @classmethod
+    def of(cls, recipe: Recipe, shape: Any, strides: Any, offset: int) -> Rows | None:
+        width = recipe.width
+        axis = next(
+            (n for n, x in enumerate(zip(shape, strides, strict=True)) if x == (width, 1)), -1
+        )
+        others = [(shape[n], strides[n] * (shape[n] > 1)) for n in range(len(shape)) if n != axis]
+        if axis < 0 or offset % width or any(stride % width for _, stride in others):
+            return None
+        sizes, steps = tuple(n for n, _ in others), tuple(x // width for _, x in others)
+        return cls(recipe, axis, sizes, steps, offset // width)
+
+    @property
+    def size(self) -> int:
+        return torch.Size(self.shape).numel()
+
+    @property
+    def is_whole_source(self) -> bool:
+        """In its order, too."""
+        if self.recipe.rows is not None or self.size != self.recipe.source.count:
+            return False
+        return all(
+            size < 2 or step == torch.Size(self.shape[n + 1 :]).numel()
+            for n, (size, step) in enumerate(zip(self.shape, self.steps, strict=True))
+        )
+
+    def in_source(self, device: torch.device) -> Tensor:
+        """Each one's row of the source."""
+        rows = self.recipe.rows
+        rows = torch.arange(self.recipe.source.count, device=device) if rows is None else rows
+        return rows.as_strided(self.shape, self.steps, rows.storage_offset() + self.first)
+
+    def select(self, values: Tensor) -> Tensor:
+        """From a value, or a vector, for each row of the source."""
+        if not self.is_whole_source:
+            values = values.index_select(0, self.in_source(values.device).flatten())
+        return values.view(self.shape + values.shape[1:])

@@ -1,0 +1,243 @@
+"""The operations that give logits again, and what each does to the recipe.
+
+A rule takes the arguments that the dispatcher gives, with an `Operand` for each deferred tensor.
+It returns None where it does not apply, and the logits are then built.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._engine import accumulation_dtype
+from .recipe import Linear, Recipe, Rows, Source, layout
+
+aten = torch.ops.aten
+
+
+class Operand(NamedTuple):
+    rows: Rows
+    like: Tensor
+    """On the meta device, with its shape, strides and dtype."""
+    device: torch.device
+    tracked: bool
+    """Whether the result's gradient reaches it."""
+
+    def linear(self) -> Linear:
+        linear = self.rows.recipe.source.linear
+        return linear if self.tracked else linear.detach()
+
+    @property
+    def classes_last(self) -> bool:
+        return self.rows.axis == self.like.dim() - 1
+
+
+class Result(NamedTuple):
+    recipe: Recipe
+    like: Tensor
+
+
+def _laid_out(x: Operand, like: Tensor, recipe: Recipe) -> Result | None:
+    """The rows of `x` again, in new memory that is laid out as `like` is."""
+    rows = Rows.of(recipe, like.shape, like.stride(), 0)
+    if rows is None or rows.axis != x.rows.axis:
+        return None
+    if recipe.rows is None and rows.steps == x.rows.steps and rows.size == recipe.source.count:
+        return Result(recipe, like)
+    index = torch.empty(rows.size, dtype=torch.long, device=x.device)
+    index.as_strided(rows.shape, rows.steps).copy_(x.rows.in_source(x.device))
+    return Result(narrowed(recipe, index), like)
+
+
+def _copy(
+    x: Operand, dtype: Any = None, device: Any = None, memory_format: Any = None, **_: Any
+) -> Any:
+    if device not in (None, x.device) or not (dtype or x.like.dtype).is_floating_point:
+        return None
+    how: Any = {"dtype": dtype, "memory_format": memory_format or torch.preserve_format}
+    return _laid_out(x, layout(x.like, **how), x.rows.recipe)
+
+
+def _log_softmax(x: Operand, dim: int, half_to_float: bool) -> Result | None:
+    if dim % x.like.dim() != x.rows.axis:
+        return None
+    like = layout(x.like.shape, torch.float32 if half_to_float else x.like.dtype)
+    result = _laid_out(x, like, x.rows.recipe)
+    return result and Result(replace(result.recipe, normalized=True), like)
+
+
+def saves_by_narrowing(recipe: Recipe, count: int) -> bool:
+    """Rows that share a normaliser, or are about to, stay together."""
+    return not (recipe.normalized or recipe.source.is_measured) and count < recipe.source.count
+
+
+def narrowed(recipe: Recipe, index: Tensor) -> Recipe:
+    """These rows of the source. If that saves work, no others are projected."""
+    source = recipe.source
+    if not saves_by_narrowing(recipe, len(index)):
+        return replace(recipe, rows=index)
+
+    def make() -> Linear:
+        return source.linear._replace(features=source.linear.features.index_select(0, index))
+
+    return Recipe(Source(len(index), make, source.origin), recipe.width)
+
+
+def _chosen(x: Operand, index: Tensor) -> Result:
+    recipe = narrowed(x.rows.recipe, index.flatten())
+    return Result(recipe, layout((*index.shape, recipe.width), x.like.dtype))
+
+
+def _index(x: Operand, indices: Sequence[Tensor | None]) -> Result | None:
+    masks = (torch.bool, torch.uint8)
+    axes = sum(i.dim() if i is not None and i.dtype in masks else 1 for i in indices)
+    if not x.classes_last or axes >= x.like.dim():
+        return None
+    return _chosen(x, aten.index(x.rows.in_source(x.device), indices))
+
+
+def _index_select(x: Operand, dim: int, index: Tensor) -> Result | None:
+    if not x.classes_last or (dim := dim % x.like.dim()) == x.rows.axis:
+        return None
+    return _chosen(x, x.rows.in_source(x.device).index_select(dim, index))
+
+
+def _same_map(a: Source, b: Source) -> bool:
+    if not (a.origin and b.origin and all(x is y for x, y in zip(a.origin, b.origin, strict=True))):
+        return False
+    pairs: Any = zip(a.linear[1:], b.linear[1:], strict=True)
+    return all(
+        x is None or (x.requires_grad == y.requires_grad and (x.is_set_to(y) or x.equal(y)))
+        for x, y in pairs
+    )
+
+
+def _join(join: Any, parts: Sequence[Any], dim: int = 0) -> Result | None:
+    x = parts[0]
+    if not all(isinstance(part, Operand) and part.classes_last for part in parts):
+        return None
+    recipe, axes = x.rows.recipe, x.like.dim() + (join is torch.stack)
+    kinds = {(p.rows.recipe.normalized, p.tracked, p.like.dtype, p.like.dim()) for p in parts}
+    if len(kinds) > 1 or (dim := dim % axes) == axes - 1:
+        return None
+    sources = list(dict.fromkeys(part.rows.recipe.source for part in parts))
+    if not all(_same_map(sources[0], other) for other in sources[1:]):
+        return None
+    starts = {source: sum(s.count for s in sources[:n]) for n, source in enumerate(sources)}
+    index = join([p.rows.in_source(x.device) + starts[p.rows.recipe.source] for p in parts], dim)
+
+    def make() -> Linear:
+        return sources[0].linear._replace(features=torch.cat([s.linear.features for s in sources]))
+
+    whole = Source(sum(s.count for s in sources), make, recipe.source.origin)
+    recipe = replace(recipe, source=whole if len(sources) > 1 else recipe.source)
+    return _chosen(x._replace(rows=x.rows._replace(recipe=recipe)), index)
+
+
+def _per_class(x: Operand, value: Any) -> bool:
+    """Whether it is one number, or one for each class."""
+    if not isinstance(value, Tensor):
+        return isinstance(value, int | float)
+    shape = (1,) * (x.like.dim() - value.dim()) + tuple(value.shape)
+    fits = len(shape) == x.like.dim() and (value.device == x.device or not value.dim())
+    return (
+        fits
+        and not value.is_complex()
+        and all(n == 1 or a == x.rows.axis for a, n in enumerate(shape))
+    )
+
+
+def _changed(x: Any, other: Any, change: Callable[[Linear], Linear], in_place: bool) -> Any:
+    """`other` takes part in each class's logit alike in all rows."""
+    if not isinstance(x, Operand) or x.rows.recipe.normalized or not _per_class(x, other):
+        return None
+    recipe, learns = x.rows.recipe, torch.is_grad_enabled()
+
+    def make() -> Linear:
+        with torch.set_grad_enabled(learns):
+            return change(x.linear())
+
+    recipe = replace(recipe, source=Source(recipe.source.count, make))
+    if in_place:
+        # Autograd does not see a write to a detached view, though the values do.
+        is_seen = x.tracked or not x.rows.recipe.source.linear.needs_gradient
+        return Result(recipe, x.like) if is_seen else None
+    dtype = torch.result_type(x.like, other)
+    return _laid_out(x, layout(x.like, dtype=dtype), recipe)
+
+
+def _flat(value: Any) -> Any:
+    return value.flatten() if isinstance(value, Tensor) and value.dim() else value
+
+
+def _wide_bias(linear: Linear) -> Tensor:
+    weight, wide = linear.weight, accumulation_dtype(linear.weight.dtype)
+    return (
+        weight.new_zeros(len(weight), dtype=wide) if linear.bias is None else linear.bias.to(wide)
+    )
+
+
+def _add(sign: int, in_place: bool, x: Any, other: Any, alpha: Any = 1) -> Result | None:
+    if sign == alpha == 1 and not in_place and isinstance(other, Operand):
+        x, other = other, x
+
+    def change(linear: Linear) -> Linear:
+        return linear._replace(bias=_wide_bias(linear).add(_flat(other), alpha=sign * alpha))
+
+    return _changed(x, other, change, in_place)
+
+
+def _scale(apply: Any, in_place: bool, x: Any, other: Any) -> Result | None:
+    if apply is torch.mul and not in_place and isinstance(other, Operand):
+        x, other = other, x
+    if isinstance(other, Tensor) and other.numel() != 1:
+        return None
+
+    def change(linear: Linear) -> Linear:
+        features = apply(linear.features, _flat(other)).to(linear.features.dtype)
+        bias = None if linear.bias is None else apply(_wide_bias(linear), _flat(other))
+        return Linear(features, linear.weight, bias)
+
+    return _changed(x, other, change, in_place)
+
+
+def _masked_fill(in_place: bool, x: Any, mask: Any, value: Any) -> Result | None:
+    if isinstance(mask, Tensor):
+        # A mask that was expanded over the rows is still one of classes.
+        mask = mask[tuple(slice(None if step else 1) for step in mask.stride())]
+
+    def change(linear: Linear) -> Linear:
+        classes = mask.flatten()
+        weight = linear.weight.masked_fill(classes[:, None], 0)
+        return Linear(linear.features, weight, _wide_bias(linear).masked_fill(classes, value))
+
+    return _changed(x, mask, change, in_place) if not isinstance(value, Operand) else None
+
+
+_CHANGES: dict[str, Any] = {
+    "add": partial(_add, 1),
+    "sub": partial(_add, -1),
+    "mul": partial(_scale, torch.mul),
+    "div": partial(_scale, torch.div),
+    "masked_fill": _masked_fill,
+}
+RULES: dict[Any, Callable[..., Result | None]] = {
+    aten.clone.default: _copy,
+    aten._to_copy.default: _copy,
+    aten._log_softmax.default: _log_softmax,
+    aten.index.Tensor: _index,
+    aten.index_select.default: _index_select,
+    aten.cat.default: partial(_join, torch.cat),
+    aten.stack.default: partial(_join, torch.stack),
+    **{
+        getattr(getattr(aten, name + "_" * in_place), overload): partial(rule, in_place)
+        for name, rule in _CHANGES.items()
+        for in_place in (False, True)
+        for overload in ("Tensor", "Scalar")
+    },
+}
