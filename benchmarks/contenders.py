@@ -137,6 +137,16 @@ def custom_cross_entropy(hidden: Tensor, weight: Tensor, target: Tensor) -> Tens
     return functional.linear_loss(each, hidden, weight, target, reduction="sum").loss
 
 
+def as_fused(loss: Loss) -> Loss:
+    """As `fused_<name>` runs a criterion."""
+
+    def fused(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+        with functional.deferring(lambda shape: shape == weight.shape):
+            return loss(hidden, weight, target)
+
+    return fused
+
+
 def _wide(logits: Tensor) -> torch.dtype:
     return torch.promote_types(logits.dtype, torch.float32)
 

@@ -24,6 +24,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from benchmarks.harness import Step
+from fairseq_ext.functional._deferred.tensor import DeferredLogits
 from fairseq_ext.functional._triton import launchers
 
 # An H100's half-precision products, its memory, and one launch.
@@ -107,6 +108,8 @@ class Counter(TorchDispatchMode):
         self._previous = ""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DeferredLogits in types:
+            return NotImplemented  # what they then run is charged
         kwargs = kwargs or {}
         if func is torch.ops.aten.scatter_add.default and self._previous == "new_zeros":
             # `gather`'s backward pass works in place unless a dispatch mode, like this, watches.

@@ -9,9 +9,10 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarks.contenders import HEADS, Problem, step_of
+from benchmarks.contenders import HEADS, Problem, as_fused, step_of
 from benchmarks.counter import Cost, count
 from benchmarks.report import OURS, table
+from fairseq_ext.functional._engine import backends
 
 _on_meta = partial(Problem, dtype=torch.float16, device="meta")
 USUAL, ODD, LARGE = (
@@ -28,6 +29,13 @@ def cost_of(head: str, problem: Problem, backend: str | None) -> Cost:
     return count(lambda: step_of(loss, inputs(problem)))
 
 
+def deferred_cost(problem: Problem) -> Cost:
+    """Stock's cross-entropy on deferred logits, which choose their back end as on a GPU."""
+    stock, _, inputs = HEADS["cross-entropy"]
+    with patch.multiple(backends, _KERNEL_DEVICE="meta", kernels_agree=lambda *_: True):
+        return count(lambda: step_of(as_fused(stock), inputs(problem)))
+
+
 def _rows(head: str, problem: Problem) -> list[list[str]]:
     logits, unfused = problem.tokens * problem.vocab, cost_of(head, problem, None)
     costs = {
@@ -35,6 +43,8 @@ def _rows(head: str, problem: Problem) -> list[list[str]]:
         f"{OURS}, PyTorch": cost_of(head, problem, "torch"),
         f"{OURS}, Triton": cost_of(head, problem, "triton"),
     }
+    if head == "cross-entropy":
+        costs["stock's code, deferred"] = deferred_cost(problem)
     return [
         [
             f"{head}, {name}",

@@ -16,7 +16,7 @@ class Updates:
         from fairseq.trainer import Trainer
 
         fixed = "--optimizer adam --lr 1e-4 --num-workers 0 --distributed-world-size 1"
-        words = arguments(*flags, fixed, "--user-dir", USER_DIR)
+        words = arguments("--user-dir", USER_DIR, *flags, fixed)
         args = options.parse_args_and_arch(options.get_training_parser(), words)
         cfg = convert_namespace_to_omegaconf(args)
         torch.manual_seed(1)

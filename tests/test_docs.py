@@ -34,7 +34,9 @@ PAGES = sorted(
     for path in ROOT.glob(pattern)
 )
 OURS = sorted(
-    name for name, cls in CRITERION_REGISTRY.items() if cls.__module__.startswith("fairseq_ext.")
+    name
+    for name, cls in CRITERION_REGISTRY.items()
+    if cls.__module__.startswith("fairseq_ext.") and not hasattr(cls, "fuses")
 )
 
 
@@ -244,6 +246,7 @@ def test_the_built_in_criterions_use_only_what_the_manual_documents():
     package = ROOT / "fairseq_ext/criterions"
     # What is left is the base class, and the helpers that declare and parse flags.
     of_the_base = ("__init__.py", "_base.py", "_flags.py", "_monitor.py", "_overridable.py")
+    of_the_base += ("_fused_names.py",)
     files = [path for path in package.rglob("*.py") if path.name not in of_the_base]
     assert len(files) > 15
     for path in files:

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from fairseq_ext.testing import check_criterion
-from tests.support import faulty, warm  # noqa: F401
+from tests.support import faulty, unedited, warm  # noqa: F401
 from tests.support.commands import DECODER, ENCODER, NO_CASE, TRANSFORMER, execute
-from tests.support.models import LANGUAGE_MODEL, MASKED_LM
+from tests.support.models import CMLM, LANGUAGE_MODEL, MASKED_LM
 
 ROUND_ROBIN = (
     "--task multilingual_translation --lang-pairs src-tgt --arch multilingual_transformer "
@@ -60,6 +60,34 @@ def test_a_fault_is_named(fault, rule, message):
 def test_a_loss_that_cannot_train_is_named_with_no_reference(fault, message):
     with pytest.raises(AssertionError, match=f"(?s)breaks the rule 'learns'.*{message}"):
         check_criterion("faulty", f"--fault {fault}", model=TRANSFORMER)
+
+
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [
+        ("fused_nat_loss", CMLM),
+        ("nat_loss", CMLM),
+        ("cross_entropy", None),
+        ("fused_unedited", None),
+    ],
+)
+def test_any_registered_criterion(name, model):
+    check_criterion(name, model=model)
+
+
+def test_a_reference_gets_the_batch_that_the_task_has_made():
+    def masked_words(model, sample):
+        inputs, target = sample["net_input"], sample["target"]
+        out = model(inputs["src_tokens"], inputs["src_lengths"], sample["prev_target"], target)
+        words, length = out["word_ins"], out["length"]
+        loss = F.cross_entropy(words["out"][words["mask"]], target[words["mask"]])
+        return loss + length["factor"] * F.cross_entropy(length["out"], length["tgt"])
+
+    check_criterion("fused_nat_loss", model=CMLM, reference=masked_words)
+    with pytest.raises(AssertionError, match="rule 'reference'"):
+        check_criterion(
+            "fused_nat_loss", "--label-smoothing 0.1", model=CMLM, reference=masked_words
+        )
 
 
 def test_a_rule_can_be_left_out():

@@ -92,11 +92,12 @@ def _patches() -> str:
 def _criterions() -> str:
     from fairseq.criterions import CRITERION_REGISTRY
 
-    return ", ".join(
+    own = (
         name
         for name, cls in CRITERION_REGISTRY.items()
-        if cls.__module__.startswith("fairseq_ext.")
+        if cls.__module__.startswith("fairseq_ext.") and not hasattr(cls, "fuses")
     )
+    return f"{', '.join(own)}, and fused_ before any other's name"
 
 
 def _devices() -> str:

@@ -101,6 +101,9 @@ REPAIRS = (
     Repair("hydra-legacy-models", hydra.BASE_LAYERS_MODULES, hydra.default_base_layers),
     Repair("hydra-bare-names", ("hydra._internal.config_loader_impl",), hydra.expand_bare_names),
     Repair("hydra-criterions", ("fairseq.dataclass.initialize",), presets.register_before_use),
+    Repair("own-user-dir", ("fairseq.options",), presets.register_before_parsing),
+    Repair("spawned-criterions", ("fairseq.criterions",), presets.register_before_building),
+    Repair("criterion-names", ("fairseq.tasks", "fairseq.models"), presets.answer_to_both_names),
 )
 # Repairs that last only while a module is imported, each with the first Python that needs it.
 WHILE_IMPORTING = {

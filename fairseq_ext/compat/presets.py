@@ -1,13 +1,15 @@
-"""What a Hydra config needs in order to name one of our criterions."""
+"""What a command or a Hydra config needs in order to name one of our criterions."""
 
 from __future__ import annotations
 
+import argparse
 import importlib
 import os
 from functools import wraps
 from types import ModuleType
 from typing import Any
 
+PREFIX = "fused_"
 # Listed here so that a job with any other criterion imports nothing of ours.
 CRITERIONS = (
     "contrastive",
@@ -37,20 +39,29 @@ def register_user_dir(_: ModuleType) -> None:
     register("fairseq_ext", lambda key: {"user_dir": package}[key])
 
 
-def _register(cfg: Any) -> None:
+def _find(name: Any, common: Any) -> bool:
+    """Register `name` if it is ours, beside whatever the user's `user_dir` registers."""
     from fairseq import utils
-    from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
+    from fairseq.criterions import CRITERION_REGISTRY
+
+    if not (name in CRITERIONS or str(name).startswith(PREFIX)):
+        return False
+    if name not in CRITERION_REGISTRY:
+        # The user's own package comes first: it may be another copy of ours, or use this name.
+        utils.import_user_module(common)
+    if name not in CRITERION_REGISTRY:
+        importlib.import_module("fairseq_ext.criterions._fused_names").add_fused_names()
+    return True
+
+
+def _register(cfg: Any) -> None:
+    from fairseq.criterions import CRITERION_DATACLASS_REGISTRY
     from omegaconf import DictConfig, OmegaConf, open_dict
 
     criterion = cfg.get("criterion")
     name = criterion.get("_name") if isinstance(criterion, DictConfig) else criterion
-    if name not in CRITERIONS:
+    if not _find(name, cfg.get("common")):
         return
-    if name not in CRITERION_REGISTRY:
-        # The user's own package comes first: it may be another copy of ours, or use this name.
-        utils.import_user_module(cfg.common)
-    if name not in CRITERION_REGISTRY:
-        importlib.import_module("fairseq_ext")
     own_types = (dict, str, CRITERION_DATACLASS_REGISTRY.get(name))
     if OmegaConf.get_type(cfg, "criterion") not in own_types:
         # Renamed, a node of the stock config's class could not be merged into ours.
@@ -69,4 +80,72 @@ def register_before_use(module: ModuleType) -> bool:
         add_defaults(cfg)
 
     vars(module)["add_defaults"] = add_our_defaults
+    return True
+
+
+def register_before_parsing(module: ModuleType) -> bool:
+    """fairseq takes one --user-dir, and it may be the user's own."""
+    parse = module.parse_args_and_arch
+
+    @wraps(parse)
+    def parse_args_and_arch(parser: Any, input_args: Any = None, *args: Any, **options: Any) -> Any:
+        peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        for flag in ("--criterion", "--user-dir"):
+            peek.add_argument(flag, nargs="?")
+        given = peek.parse_known_args(input_args)[0]
+        _find(given.criterion, given)
+        return parse(parser, input_args, *args, **options)
+
+    vars(module)["parse_args_and_arch"] = parse_args_and_arch
+    return True
+
+
+def register_before_building(module: ModuleType) -> bool:
+    """A rank that fairseq has spawned, or a checkpoint's criterion, is parsed by no one."""
+    build = module.build_criterion
+
+    @wraps(build)
+    def build_criterion(cfg: Any, *args: Any, **options: Any) -> Any:
+        _find(getattr(cfg, "criterion", None) or getattr(cfg, "_name", None), None)
+        return build(cfg, *args, **options)
+
+    vars(module)["build_criterion"] = build_criterion
+    return True
+
+
+class _EitherName(str):
+    """`fused_x`, which also equals `x`. A checkpoint gets plain text."""
+
+    def __eq__(self, other: object) -> bool:
+        return other in (str(self), self.removeprefix(PREFIX))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        return "".__class__, (str(self),)
+
+    __hash__ = str.__hash__
+
+
+def _is_fused_for_us(name: Any) -> bool:
+    from fairseq.criterions import CRITERION_REGISTRY
+
+    if name in CRITERION_REGISTRY:
+        return "fuses" in vars(CRITERION_REGISTRY[name])
+    return name not in CRITERIONS and str(name).removeprefix(PREFIX) in CRITERION_REGISTRY
+
+
+def answer_to_both_names(module: ModuleType) -> bool:
+    """Tasks and models test `args.criterion`, as LSTMs do for `adaptive_loss`."""
+    name = "setup_task" if module.__name__.endswith("tasks") else "build_model"
+    build = getattr(module, name)
+
+    @wraps(build)
+    def build_for_either(cfg: Any, *args: Any, **options: Any) -> Any:
+        if isinstance(cfg, argparse.Namespace) and _is_fused_for_us(vars(cfg).get("criterion")):
+            cfg.criterion = _EitherName(cfg.criterion)
+        return build(cfg, *args, **options)
+
+    vars(module)[name] = build_for_either
     return True

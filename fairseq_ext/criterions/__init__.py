@@ -9,7 +9,7 @@ from ._base import Criterion, CriterionConfig
 
 # isort: split
 # The built-in criterions import the names above from here, as a user's would.
-from . import _contrastive, _pretraining, _registered, _weighted_model_loss  # noqa: F401
+from . import _contrastive, _fused_names, _pretraining, _registered, _weighted_model_loss  # noqa: F401
 
 __all__ = [
     "Corpora",
@@ -32,3 +32,4 @@ __all__ = [
 ]
 
 apply_patches()
+_fused_names.follow_registrations()

@@ -121,7 +121,7 @@ class Criterion(OverridableNames, FairseqCriterion):
             masked_lm: score the model's first output, and not its `get_normalized_probs`.
             logits: what to give if the head is not fused. By default the logits, or if the model
                 has none its log-probabilities. True demands the first, and False the second.
-            read: is given the model's output, and may use its logits, which ends the fusing.
+            read: is given the model's output, and may use its logits.
         """
         options = HeadOptions(ignore_prefix_size, masked_lm, logits, read)
         return self._heads(model, sample, options, self._hooks.on_host)[0]

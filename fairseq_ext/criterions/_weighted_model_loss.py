@@ -43,7 +43,7 @@ class ModelCriterion(Criterion):
                 raise
             raise ValueError(
                 f"{type(model).__name__} needs the target as an argument, as a non-autoregressive "
-                "model does, and is given only net_input; use --criterion nat_loss"
+                "model does, and is given only net_input; use --criterion fused_nat_loss"
             ) from error
         values = self._losses.read(model, sample, self.step, output)
         return {**values, "ntokens": values["sample_size"]}

@@ -52,8 +52,7 @@ RULES = {
     ),
     "dummy": (
         "a dummy batch must add nothing",
-        "state that is updated although self.step.is_dummy_batch, a loss that is not finite, or a "
-        "class that is no fairseq_ext Criterion",
+        "state that is updated although self.step.is_dummy_batch, or a loss that is not finite",
     ),
     "ranks": (
         "two ranks must make the update that one process makes",
@@ -117,7 +116,8 @@ def check_criterion(
             job = Job(source, f"{raw} {own} --criterion {name} {flags}", num_updates)
             rules = Rules(job, reference, tolerance)
             for rule, (demand, cause) in RULES.items():
-                if rule in skip or (rule == "ranks" and (ranks == 1 or own in MODELS[1:])):
+                one_rank = ranks == 1 or own in MODELS[1:]
+                if rule in skip or (rule == "ranks" and one_rank):
                     continue
                 found = (
                     differences_on_ranks(job, tolerance)

@@ -6,9 +6,10 @@ import copy
 import io
 import random
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,6 +79,12 @@ class Outcome(NamedTuple):
     kind: str = "the gradient"
 
 
+class Call(NamedTuple):
+    before: Any
+    sample: Any
+    random_state: Tensor
+
+
 class Job:
     def __init__(self, data: str, flags: str, num_updates: int) -> None:
         self.data, self.flags, self.num_updates = data, flags, num_updates
@@ -117,16 +124,42 @@ class Job:
         found = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
         return {name: x for name, x in zip(weights, found, strict=True) if x is not None}
 
-    def run(self, batches: Sequence[Any], training: bool) -> Outcome:
-        criterion = self.criterion().train(training)
-        self.model.train(training)
-        with torch.set_grad_enabled(training):
-            losses, sizes, logs = zip(*(criterion(self.model, x) for x in batches), strict=True)
+    def run(
+        self,
+        batches: Sequence[Any],
+        training: bool,
+        prepare: Callable[[Any], object] = lambda criterion: None,
+    ) -> Outcome:
+        """By the task's own steps, which may add to a batch, as a non-autoregressive one does."""
+        criterion, learned = self.criterion().train(training), list[Tensor]()
+        prepare(criterion)
+        step, more = self.task.valid_step, ()
+        if training:
+            optimizer = SimpleNamespace(backward=learned.append)
+            step, more = self.task.train_step, (optimizer, self.num_updates)  # type: ignore[assignment]
+        losses, sizes, logs = zip(
+            *(step(x, self.model, criterion, *more) for x in batches), strict=True
+        )
         with metrics.aggregate(new_root=True) as meters:
             type(criterion).reduce_metrics(list(logs))
-        loss = torch.stack(losses).sum()
+        loss = torch.stack(learned or losses).sum()
         numbers = {"the loss": loss.detach(), "sample_size": sum(sizes)}
         return Outcome(numbers, self.gradients(loss, criterion), meters.get_smoothed_values())
+
+    def calls(self, training: bool) -> list[Call]:
+        """Those of the criterion, as the task makes them for one batch."""
+        calls, batch = list[Call](), self.batch()
+
+        def note(_: Any, args: Any) -> None:
+            calls.append(Call(copy.deepcopy(args[1]), args[1], torch.get_rng_state()))
+
+        self.run([batch], training, lambda criterion: criterion.register_forward_pre_hook(note))
+        return calls
+
+    def adds_noise(self) -> bool:
+        calls = self.calls(training=True)
+        self.criterion()
+        return any(not call.random_state.equal(torch.get_rng_state()) for call in calls[:1])
 
     def update(self, batches: Sequence[Any]) -> Outcome:
         """By fairseq's trainer, after which the model is as it was. An empty batch is a dummy."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
 from ..adapters.model import replaced
+from ..criterions import Criterion
 from ._job import Job, Outcome
 
 Reference = Callable[[Any, Any], Tensor]
@@ -58,10 +58,8 @@ class Rules:
 
     def sample(self) -> Iterator[str]:
         for training in (True, False):
-            batch = self._job.batch()
-            before = copy.deepcopy(batch)
-            self._job.run([batch], training)
-            yield from _changes(before, batch, "sample")
+            for call in self._job.calls(training):
+                yield from _changes(call.before, call.sample, "sample")
 
     def learns(self) -> Iterator[str]:
         for training, where in ((True, ""), (False, "in validation, ")):
@@ -78,9 +76,12 @@ class Rules:
                 yield "no weight has a gradient: the loss is detached"
 
     def fused(self) -> Iterator[str]:
+        def as_the_original(criterion: Any) -> None:
+            criterion.__class__ = vars(type(criterion)).get("fuses", type(criterion))
+
         def unfused(training: bool) -> Outcome:
             with replaced(self._job.model, fused_head=lambda **_: None):
-                return self._job.run([self._job.batch()], training)
+                return self._job.run([self._job.batch()], training, as_the_original)
 
         return self._in_both_modes(unfused)
 
@@ -89,24 +90,30 @@ class Rules:
             return
         job = self._job
         found = job.run([job.batch()], training=True)
-        job.criterion()  # for the same random numbers
-        loss = self._reference(job.model, job.batch())
+        call = job.calls(training=True)[0]
+        torch.set_rng_state(call.random_state)
+        loss = self._reference(job.model, call.before)
         own = {k: x for k, x in found.changes.items() if not k.startswith("criterion.")}
         expected = Outcome({"the loss": loss.detach()}, job.gradients(loss), {})
         yield from differences(found._replace(changes=own, log={}), expected, self._tolerance)
 
     def padding(self) -> Iterator[str]:
-        if self._padded() is not None:
+        if self._padded() is not None and not self._job.adds_noise():
             yield from self._in_both_modes(lambda mode: self._job.run([self._padded()], mode))
 
     def split(self) -> Iterator[str]:
         parts = [slice(1), slice(1, 3), slice(3, None)][: len(self._job.items) // 2 + 1]
-        return self._in_both_modes(lambda mode: self._job.run([*map(self._job.batch, parts)], mode))
+        if not self._job.adds_noise():
+            yield from self._in_both_modes(
+                lambda mode: self._job.run([*map(self._job.batch, parts)], mode)
+            )
 
     def dummy(self) -> Iterator[str]:
         job = self._job
-        found, expected = job.update([job.batch(), {}]), job.update([job.batch()])
-        return differences(found, expected, self._tolerance)
+        # For any other criterion, it is fairseq's trainer that miscounts a dummy batch.
+        if isinstance(job.criterion(), Criterion):
+            found, expected = job.update([job.batch(), {}]), job.update([job.batch()])
+            yield from differences(found, expected, self._tolerance)
 
     def _padded(self) -> Any:
         """With more padding after the targets. None if they are not sequences of tokens."""

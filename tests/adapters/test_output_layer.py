@@ -2,14 +2,11 @@
 
 import copy
 import random
-import threading
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from fairseq.data import data_utils
-from fairseq.data.iterators import BufferedIterator
 from fairseq.modules import GradMultiply
 from fairseq.modules.checkpoint_activations import checkpoint_wrapper
 from fairseq.modules.quant_noise import quant_noise
@@ -20,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from tests.criterions.test_label_smoothed import FUSED, STOCK
+from tests.support import unedited  # noqa: F401
 from tests.support.commands import ENCODER, TRANSFORMER
 from tests.support.models import assert_same_loss, build, gradients
 from tests.support.references import Operations, token_losses
@@ -107,7 +105,7 @@ def decay_weight(self, x):
 
 
 def decay_later(self, x):
-    self.calls += len(x) > 2
+    self.calls += 1
     return decay_weight(self, x) if self.calls > 1 else linear(self, x)
 
 
@@ -181,6 +179,11 @@ def from_second_batch(model, logits):
     return logits if model.batches == 1 else logits * 2
 
 
+def capped_from_second_batch(model, logits):
+    model.batches = getattr(model, "batches", 0) + 1
+    return logits if model.batches == 1 else logits.tanh()
+
+
 class BatchNorm(nn.BatchNorm1d):
     def forward(self, x):
         return super().forward(x.flatten(0, -2)).view_as(x)
@@ -204,7 +207,7 @@ def stack(*layers):
 
 batch_norm = projection(lambda: stack(BatchNorm(16)))
 rescaled = after_forward(lambda _, logits: logits * 2)
-STILL_FUSED = {
+FUSABLE = {
     "transform": projection(lambda: stack(nn.Linear(16, 16), nn.GELU())),
     "weight norm": on_projection(parametrizations.weight_norm),
     "spectral norm": on_projection(parametrizations.spectral_norm),
@@ -224,12 +227,31 @@ STILL_FUSED = {
     "batch norm": batch_norm,
     "own counter": layer(count_calls),
     "every random stream": layer(draw_from_every_stream),
+    "checkpointed transform": projection(lambda: stack(checkpoint_wrapper(nn.LayerNorm(16)))),
+    "autocast on": layer(within(lambda: torch.autocast("cpu"))),
+    "two biases": layer(lambda self, x: linear(self, x) + self.other.bias),
+    "matmul": layer(lambda self, x: x @ self.weight.T),
+    "weight swapped for the pass": layer(borrow_weight),
+    "quant noise": on_projection(lambda module: quant_noise(module, 0.2, 4)),
+    "weight decayed before use": layer(decay_weight),
+    "weight decayed from the second batch": layer(decay_later),
+    "weight written through a view": layer(write_rows),
+    "weight written as out=": layer(write_out),
+    "body decayed, rescaled": both(decay_body, rescaled),
+    "renormalised embedding, rescaled": both(renormalise, rescaled),
+    "rescaled": rescaled,
+    "changed in place": after_forward(in_place),
+    "temperature": method(
+        "get_normalized_probs", lambda out, log_probs: (out[0] / 2).log_softmax(-1)
+    ),
+    "targets from the output": method("get_targets", lambda sample, out: out[0].argmax(-1)),
+    "batch norm, rescaled": both(batch_norm, rescaled),
+    "random streams, rescaled": both(layer(draw_from_every_stream), rescaled),
+    "batch norm, rescaled later": both(batch_norm, after_forward(from_second_batch)),
 }
 NOT_FUSED = {
     "fairseq's checkpoint": projection(lambda: checkpoint_wrapper(stack(nn.LayerNorm(16)))),
-    "checkpointed transform": projection(lambda: stack(checkpoint_wrapper(nn.LayerNorm(16)))),
     "torch's checkpoint": layer(lambda self, x: checkpoint(linear, self, x, use_reentrant=True)),
-    "autocast on": layer(within(lambda: torch.autocast("cpu"))),
     "coarsely saved activations": layer(within(coarsely_saved)),
     "hook on the output": on_projection(lambda m: m.register_forward_hook(lambda *x: x[2].tanh())),
     "backward hook": on_projection(
@@ -238,18 +260,12 @@ NOT_FUSED = {
     "hook on the logits": layer(hook_logits),
     "scaled gradient of logits": layer(lambda self, x: GradMultiply.apply(linear(self, x), 0.1)),
     "low-rank adapter": layer(lambda self, x: linear(self, x) + self.other(x)),
-    "two biases": layer(lambda self, x: linear(self, x) + self.other.bias),
-    "matmul": layer(lambda self, x: x @ self.weight.T),
     "sliced logits": layer(lambda self, x: linear(self, x)[..., :VOCAB], outputs=VOCAB + 8),
     "tensor subclass": layer(lambda self, x: F.linear(x, self.weight.as_subclass(Special))),
     "weight clamped after use": layer(lambda self, x: clamp_weight(self, linear(self, x))),
     "weight clamped after the pass": after_forward(
         lambda model, logits: clamp_weight(model.decoder.output_projection, logits)
     ),
-    "weight swapped for the pass": layer(borrow_weight),
-    "quant noise": on_projection(lambda module: quant_noise(module, 0.2, 4)),
-    "weight decayed before use": layer(decay_weight),
-    "weight decayed from the second batch": layer(decay_later),
     "binarised by hooks": on_projection(binarise_around),
     "binarised by hooks on the model": lambda model: binarise_around(
         model.decoder.output_projection, model
@@ -257,24 +273,12 @@ NOT_FUSED = {
     "parameter exchanged by hooks, rescaled": both(
         on_projection(exchange_around), on_projection(tanh_first)
     ),
-    "weight written through a view": layer(write_rows),
-    "weight written as out=": layer(write_out),
-    "body decayed, rescaled": both(decay_body, rescaled),
-    "renormalised embedding, rescaled": both(renormalise, rescaled),
-    "rescaled": rescaled,
-    "changed in place": after_forward(in_place),
     "custom function": after_forward(lambda _, logits: Doubling.apply(logits)),
     "gradient reversal": after_forward(lambda _, logits: Reversal.apply(logits)),
     "softmax over time": after_forward(lambda _, logits: logits.log_softmax(1)),
-    "temperature": method(
-        "get_normalized_probs", lambda out, log_probs: (out[0] / 2).log_softmax(-1)
-    ),
     "log-sigmoid": method("get_normalized_probs", lambda out, log_probs: F.logsigmoid(out[0])),
     "no normalisation": method("get_normalized_probs", lambda out, log_probs: out[0].float()),
-    "targets from the output": method("get_targets", lambda sample, out: out[0].argmax(-1)),
-    "batch norm, rescaled": both(batch_norm, rescaled),
-    "random streams, rescaled": both(layer(draw_from_every_stream), rescaled),
-    "batch norm, rescaled later": both(batch_norm, after_forward(from_second_batch)),
+    "capped later": after_forward(capped_from_second_batch),
 }
 
 
@@ -299,20 +303,28 @@ def compare(data, caplog, flags, alter=lambda _: None, tolerance=1e-4, **how):
     return caplog.text.count("takes the logits path")
 
 
-@pytest.mark.parametrize("name", [*STILL_FUSED, *NOT_FUSED])
+@pytest.mark.parametrize("name", [*FUSABLE, *NOT_FUSED])
 def test_an_unusual_output_layer(data, caplog, name):
-    alter = STILL_FUSED.get(name) or NOT_FUSED[name]
+    alter = FUSABLE.get(name) or NOT_FUSED[name]
     # In bf16 even the order of two additions shows.
     tolerance = 0.05 if "autocast" in name else 1e-4
     warnings = compare(data, caplog, f"{TRANSFORMER} --dropout 0.3", alter, tolerance)
     assert warnings == (name in NOT_FUSED)
 
 
-@pytest.mark.parametrize("name", [*STILL_FUSED, *NOT_FUSED])
+@pytest.mark.parametrize("name", [*FUSABLE, *NOT_FUSED])
+def test_an_unusual_output_layer_under_stocks_own_code(data, name):
+    alter, flags = (FUSABLE | NOT_FUSED)[name], f"{TRANSFORMER} --dropout 0.3 --criterion"
+    both = (history(data, f"{flags} {x}", alter) for x in ("fused_unedited", "unedited"))
+    tolerance = 0.05 if "autocast" in name else 1e-4
+    torch.testing.assert_close(*both, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("name", [*FUSABLE, *NOT_FUSED])
 def test_only_the_model_itself_writes_to_its_parameters(data, name):
     def writes(flags):
         _, model, criterion, sample = build(data, f"{TRANSFORMER} {flags}")
-        (STILL_FUSED | NOT_FUSED)[name](model)
+        (FUSABLE | NOT_FUSED)[name](model)
         with Writes(model) as seen:
             criterion(model, sample), criterion(model, sample)
         return seen.names
@@ -336,7 +348,7 @@ class Writes(TorchDispatchMode):
 def test_a_projection_that_stays_in_fp32_under_autocast(data, caplog):
     alter = layer(within(lambda: torch.autocast("cpu", enabled=False)))
     assert compare(data, caplog, TRANSFORMER, alter, autocast=True) == 1
-    assert "switches autocast" in caplog.text
+    assert "a change of autocast" in caplog.text
 
 
 def test_a_decoder_that_projects_inline(data, caplog):
@@ -350,7 +362,7 @@ def test_a_decoder_that_projects_inline(data, caplog):
             if name.endswith("conv_bias"):
                 value.zero_()
 
-    assert compare(data, caplog, flags, clear_biases) == 1
+    assert compare(data, caplog, flags, clear_biases) == 0
 
 
 def test_an_adaptive_softmax_trains(data, caplog):
@@ -394,21 +406,21 @@ def test_a_head_that_is_not_fused_gives_a_users_loss_the_same_logits(data):
 def test_one_unfusable_model_does_not_unfuse_another(data):
     _, model, criterion, sample = build(data, f"{TRANSFORMER} {FUSED}")
     other = copy.deepcopy(model)
-    rescaled(other)
+    NOT_FUSED["hook on the output"](other)
     assert not isinstance(criterion.head(other, sample).weight, torch.Tensor)
-    assert criterion.head(model, sample).weight is model.decoder.output_projection.weight
+    assert criterion.head(model, sample).weight.is_set_to(model.decoder.output_projection.weight)
 
 
-def test_the_probe_runs_once_and_sets_no_gradient(data):
+def test_a_model_runs_once_whatever_becomes_of_its_logits(data):
     _, model, criterion, sample = build(data, f"{TRANSFORMER} {FUSED}")
+    NOT_FUSED["capped later"](model)
     shapes = []
     model.decoder.output_projection.register_forward_pre_hook(
         lambda _, x: shapes.append(x[0].shape)
     )
     for _ in range(3):
         criterion(model, sample)
-    assert [shape[0] for shape in shapes] == [5, 2, 2, 5, 5]
-    assert all(parameter.grad is None for parameter in model.parameters())
+    assert [shape[0] for shape in shapes] == [5, 5, 5]
 
 
 def test_validating_in_inference_mode_first_does_not_spoil_training(data, caplog):
@@ -421,41 +433,25 @@ def test_validating_in_inference_mode_first_does_not_spoil_training(data, caplog
     assert "logits path" not in caplog.text
 
 
-def test_the_probe_does_not_rewind_a_loader_thread_that_is_drawing(data):
+def test_the_logits_in_a_heads_output_can_be_used(data):
     _, model, criterion, sample = build(data, f"{TRANSFORMER} {FUSED}")
-    turns = threading.Barrier(2, timeout=20)
-
-    class Masks:
-        def __len__(self):
-            return 1
-
-        def __iter__(self):
-            with data_utils.numpy_seed(7):
-                turns.wait(), turns.wait()
-                first = np.random.rand()
-                turns.wait(), turns.wait()
-                yield first, np.random.rand()
-
-    def let_it_draw(_, inputs):
-        if len(inputs[0]) == 2 and not calls:
-            calls.append((turns.wait(), turns.wait()))
-
-    calls, batches = [], BufferedIterator(1, Masks())
-    model.decoder.output_projection.register_forward_pre_hook(let_it_draw)
-    batches._create_consumer(), turns.wait()
-    criterion(model, sample), turns.wait()
-    assert next(batches) == tuple(np.random.RandomState(7).rand(2))
+    logits = criterion.head(model, sample).output[0]
+    torch.testing.assert_close(logits.tanh(), model(**sample["net_input"])[0].tanh())
+    with pytest.raises(RuntimeError, match="their head was fused"):
+        criterion.head(model, sample).output[0].register_hook(print)
 
 
-def test_logits_that_were_never_built_say_so(data):
+@pytest.mark.parametrize("name", ["quant noise", "weight decayed before use"])
+def test_a_head_keeps_its_weight_through_a_second_pass(data, name):
     _, model, criterion, sample = build(data, f"{TRANSFORMER} {FUSED}")
-    with pytest.raises(RuntimeError, match="logits were never built"):
-        criterion.head(model, sample).output[0].argmax(-1)
+    FUSABLE[name](model)
+    first, then = criterion.head(model, sample), model.decoder.output_projection.weight.clone()
+    assert not criterion.head(model, sample).weight.equal(then) and first.weight.equal(then)
 
 
 def declare(model):
-    """The manual's example: a temperature that the probe would refuse, folded into the features."""
-    NOT_FUSED["temperature"](model)
+    """The manual's example: a temperature, folded into the features."""
+    FUSABLE["temperature"](model)
 
     def fused_head(**net_input):
         features, _ = model(**net_input, features_only=True)

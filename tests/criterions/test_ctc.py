@@ -76,7 +76,11 @@ def test_it_is_stocks(data, recogniser, caplog, kind, flags, labels):
 def test_a_fused_head_builds_no_logits(data, recogniser):
     _, model, criterion, sample = build(data, f"{recogniser('wav2vec', 'big')} {OURS}")
     (head,) = criterion.ctc_heads(model, sample)
-    assert head.weight is model.w2v_encoder.proj.weight and head.features.shape == (5, 28, 16)
+    assert head.weight.is_set_to(model.w2v_encoder.proj.weight) and head.features.shape == (
+        5,
+        28,
+        16,
+    )
     assert head.lengths.tolist() == [24, 25, 26, 27, 28]
 
 

@@ -152,7 +152,8 @@ def test_other_logits_get_stocks_path(data, caplog, monkeypatch, name, cls, meth
     else:
         monkeypatch.setattr(cls, method, changed)
     assert_same(ours, stock, model, sample)
-    reason = "not the cosines" if where == "stock class" else f"has its own {method}"
+    reason = f"has its own {method}"
+    reason = "not the cosines" if where == "stock class" or name == "hubert" else reason
     assert caplog.text.count("stock's path") == 1 and reason in caplog.text
 
 
@@ -161,7 +162,7 @@ def test_the_first_wav2vec_gets_stocks_path(data, caplog):
     flags = f"--task audio_pretraining --arch wav2vec {layers} --prediction-steps 2"
     _, model, ours, sample = build(data, f"{flags} --balanced-classes --criterion fused_wav2vec")
     assert_same(ours, build(data, f"{flags} --criterion wav2vec").criterion, model, sample)
-    assert "Wav2VecModel is neither" in caplog.text
+    assert "Wav2VecModel is no Wav2Vec2Model" in caplog.text
 
 
 def mask_only(model, frames):
@@ -309,3 +310,55 @@ def test_a_compiled_model_stays_fused(data, caplog, name):
     torch.compiler.reset()
     assert_same(ours, stock, torch.compile(model, backend="eager"), sample)
     assert "stock's path" not in caplog.text
+
+
+def with_its_own(model, **methods):
+    model.__class__ = type("Relative", (type(model),), methods)
+
+
+def own_forward(self, *args, **options):
+    return HubertModel.forward(self, *args, **options)
+
+
+def own_nce(self, x, positives, negatives, change=lambda x: x):
+    candidates = change(torch.cat([positives[None], negatives]))
+    logits = torch.cosine_similarity(x[None], candidates, dim=-1) / self.logit_temp
+    logits[1:][(positives == negatives).all(-1)] = -math.inf
+    return logits.T
+
+
+@pytest.mark.parametrize("flags", ["", f"{TWO_SETS} --target-glu --pred-nomask-weight 1"])
+def test_a_relative_is_known_by_what_it_computes(data, caplog, flags):
+    model, ours, stock, sample = pair(data, "hubert", flags)
+    with_its_own(model, forward=own_forward, compute_nce=own_nce)
+    assert_same(ours, stock, model, sample)
+    assert "stock's path" not in caplog.text
+
+
+def test_a_relative_with_the_same_logits_and_another_gradient(data, caplog):
+    model, ours, stock, sample = pair(data, "hubert", "")
+    with_its_own(model, compute_nce=lambda *args: own_nce(*args, change=torch.detach))
+    assert_same(ours, stock, model, sample)
+    assert "gradients are not those of cosines" in caplog.text
+
+
+@pytest.mark.parametrize("cosines", [True, False])
+def test_logits_of_every_frame_and_class_as_av_hubert_has_them(caplog, cosines):
+    from fairseq_ext.adapters.speech import HubertHeads
+
+    class Head(torch.nn.Module):
+        logit_temp, compute_nce = 0.1, HubertModel.compute_nce  # it has both
+
+        def compute_logits(self, x, classes):
+            dots = (x[:, :, None] * classes).sum(-1)
+            lengths = x.norm(dim=-1, keepdim=True) * classes.norm(dim=-1) if cosines else 1
+            return dots / lengths / self.logit_temp
+
+    head, inputs = Head(), [torch.randn(x, requires_grad=True) for x in ((3, 50, 64), (40, 64))]
+    expected = head.compute_logits(*inputs)
+    with HubertHeads().lean(head), Operations() as operations:
+        logits = head.compute_logits(*inputs)
+    both = ((x, torch.autograd.grad(x.logsumexp(-1).sum(), inputs)) for x in (logits, expected))
+    torch.testing.assert_close(*both, rtol=1e-4, atol=1e-4)
+    assert (operations.largest < 3 * 50 * 40 * 64 / 10) == cosines
+    assert ("stock's path" in caplog.text) != cosines

@@ -135,7 +135,7 @@ def test_a_models_loss_may_use_its_logits(data, caplog, terms):
     own = model.get_losses(model(**sample["net_input"]), None)["size"]
     expected = (1 + ("rdrop" in terms)) * cross_entropy(model, sample) + own
     assert_same_loss(criterion(model, sample)[0], expected, model)
-    assert "takes the logits path: the model uses its logits' square" in caplog.text
+    assert "takes the logits path: square at " in caplog.text
 
 
 def test_a_second_pass_that_is_the_first_not_to_fuse(data):

@@ -154,5 +154,5 @@ def test_a_model_that_returns_logits_and_extra(data):
 def test_a_non_autoregressive_model_is_sent_to_its_own_criterion(data):
     flags = f"{TRANSFORMER} --task translation_lev --arch cmlm_transformer"
     _, model, criterion, sample = build(data, f"{flags} --criterion weighted_model_loss")
-    with pytest.raises(ValueError, match="use --criterion nat_loss"):
+    with pytest.raises(ValueError, match="use --criterion fused_nat_loss"):
         criterion(model, sample)

@@ -171,7 +171,7 @@ RECIPES = {
     ),
     "Non-autoregressive (CMLM)": Recipe(
         "pairs",
-        "nat_loss",
+        "fused_nat_loss",
         f"{LEVENSHTEIN} --arch cmlm_transformer {ENCODER} {DECODER} --apply-bert-init",
         LEVENSHTEIN,
         "--iter-decode-max-iter 2",

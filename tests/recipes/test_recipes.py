@@ -59,7 +59,7 @@ def places(data, tables, recogniser, tmp_path_factory):
 
 
 def user_dir(recipe, folder):
-    """A user's own package, with the line that the README asks for."""
+    """A user's own package, which imports ours."""
     if recipe.user_dir is None:
         return USER_DIR
     package = folder / "own_package"
@@ -135,7 +135,7 @@ def row(name, recipe, served, log):
     paths = set(re.findall("model's head (is fused|takes the logits path)", log))
     fused = {(): "–", ("is fused",): "yes", ("takes the logits path",): "no"}[tuple(paths)]
     generates = "–" if recipe.generate is None else "yes"
-    return f"| {name} | {ours or f'none; use `{recipe.criterion}`'} | {fused} | {generates} |"
+    return f"| {name} | {ours} | {fused} | {generates} |"
 
 
 @pytest.mark.sampled(NO_CASE)
@@ -159,7 +159,8 @@ def test_recipe(name, places, tmp_path):
         assert generated.log.count("\nH-") >= 4
 
     names = {*TOKEN_LEVEL, "sentence_prediction_r3f", "weighted_model_loss", recipe.criterion}
-    (tried,) = outcomes = launch(try_criterions, sorted(names & {*CRITERIONS}), checkpoint, plugin)
+    names &= {*CRITERIONS, "fused_nat_loss"}
+    (tried,) = outcomes = launch(try_criterions, sorted(names), checkpoint, plugin)
     assert_success(outcomes)
     line = row(name, recipe, tried.value, tried.output)
     assert line in PAGE.read_text(), "\n".join([line, *re.findall("REFUSED.*", tried.output)])

@@ -34,6 +34,7 @@ HUBERT = (
     f"--task hubert_pretraining --arch hubert {_WAVE} --label-rate 50 --labels \"['km']\" "
     "--max-sample-size 9000"
 )
+CMLM = f"--task translation_lev --noise random_mask --arch cmlm_transformer {ENCODER} {DECODER}"
 PAIRS = "--lang-pairs src-tgt,src-alt"
 MULTILINGUAL = {
     "multilingual_translation": (

@@ -21,6 +21,7 @@ waits = []
 _paused = []
 
 _FACTORIES = ("arange", "empty", "full", "linspace", "ones", "rand", "randint", "randn", "zeros")
+_FACTORIES += ("empty_strided",)
 _NEED_VALUES = ("_local_scalar_dense", "nonzero", "bincount", "masked_select", "equal", "_unique2")
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 # These take their lengths from the host.
@@ -28,13 +29,18 @@ _CTC = ("_ctc_loss", "_ctc_loss_backward")
 _MAY_MIX = (*_CTC, "_pack_padded_sequence")
 
 
+def _storage(tensor):
+    with torch._C.DisableTorchFunction():  # or deferred logits would be built
+        return tensor.untyped_storage()
+
+
 def place(tensor):
     """None for what torch's own C++ has just made, which may be meant for either."""
-    return getattr(tensor.untyped_storage(), "place", None)
+    return getattr(_storage(tensor), "place", None)
 
 
 def _put(tensor, device):
-    tensor.untyped_storage().place = device
+    _storage(tensor).place = device
     return tensor
 
 
@@ -60,8 +66,14 @@ def _device(name):
 
 class _Devices(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        for deferred in (kind for kind in types if hasattr(kind, "_node")):
+            # What they then run is checked. torch's C++ names the storage's true device.
+            options = {key: x for key, x in (kwargs or {}).items() if key != "device"}
+            with self:
+                return deferred.__torch_dispatch__(func, types, args, options)
         name = func.overloadpacket.__name__
         given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        given = [x for x in given if not x.is_meta]
         on_device = any(place(x) == CUDA for x in given)
         on_host = [x for x in given if place(x) == CPU and x.dim()]
         writes_to_host = name.endswith("_") and given and place(given[0]) == CPU
@@ -126,6 +138,10 @@ def _patch_tensors():
             _wait()
         return tolist(tensor)
 
+    def wrapper_anywhere(*args, device, **options):
+        return _put(wrapper(*args, **options), device)
+
+    wrapper, Tensor._make_wrapper_subclass = Tensor._make_wrapper_subclass, wrapper_anywhere
     Tensor.device = property(lambda x: CPU if _paused else place(x) or CPU)
     Tensor.is_cuda = property(lambda x: x.device == CUDA)
     Tensor.is_cpu = property(lambda x: x.device == CPU)
@@ -142,6 +158,8 @@ def _patch_factory(name, from_data=False):
 
     @wraps(make)
     def make_anywhere(*args, device=None, **kwargs):
+        if device == "meta":
+            return make(*args, device=device, **kwargs)
         tensor = make(*args, **kwargs)
         if not from_data:
             return _put(tensor, _device(device or CPU))

@@ -250,8 +250,12 @@ def use_logits(rank, after=1):
 
     def reading(decoder, features):
         logits = output_layer(decoder, features)
-        calls.append(len(features) > 2)  # the probe has two rows
-        return logits * 1 if sum(calls) > after and rank in (None, dist.get_rank()) else logits
+        calls.append(True)
+        return (
+            logits.clamp(max=1e4)
+            if sum(calls) > after and rank in (None, dist.get_rank())
+            else logits
+        )
 
     TransformerDecoderBase.output_layer = reading
 

@@ -7,7 +7,8 @@ import torch
 
 from tests.support import rehearsal
 from tests.support.catalogue import JOBS, PRETRAINING, SCRIPTED
-from tests.support.commands import assert_ranks_agree
+from tests.support.commands import ROOT, TRANSFORMER, assert_ranks_agree, train
+from tests.support.models import CMLM
 from tests.support.processes import assert_success, launch
 from tests.support.references import INTERPRETED
 
@@ -62,7 +63,9 @@ def last_waits(result):
 
 
 def assert_waits_no_more_than_stock(job, name, folder, flags):
-    ours = last_waits(run(job, name, folder, flags))
+    result = run(job, name, folder, flags)
+    ours = last_waits(result)
+    assert "logits path" not in result.log and "stock's path" not in result.log
     name = "fused_cross_entropy" if name == "contrastive" else name
     stock = last_waits(
         run(job, name, folder, f"--criterion {STOCK[name]}", own_flags=name in PRETRAINING)
@@ -113,6 +116,25 @@ def test_the_terms(job, teacher, tmp_path, name, flags):
     (tmp_path / "w").write_text("2\n" * {"fused_ctc": 6, "fused_masked_lm": 40}.get(name, 100))
     flags = flags.format(teacher=teacher, weights=f"--sentence-weights {tmp_path}/w")
     assert_waits_no_more_than_stock(job, name, tmp_path, flags)
+
+
+@pytest.mark.parametrize("name", ["nat_loss", "unedited"])
+@pytest.mark.sampled("unedited")
+def test_another_criterions_fused_name(data, tmp_path, name):
+    flags = (
+        "--fp16 --fp16-init-scale 1 --max-update 2 --data-buffer-size 0 --no-save --batch-size 2"
+    )
+    flags += " --label-smoothing 0.1 --valid-subset test --criterion"
+    how = {
+        "model": CMLM if name == "nat_loss" else TRANSFORMER,
+        "prelude": [rehearse],
+        "cpu": False,
+    }
+    how["user_dir"] = ROOT / "tests/support/unedited"
+    ours, stock = (train(data, tmp_path, f"{flags} {x}", **how) for x in (f"fused_{name}", name))
+    waits = last_waits(ours), last_waits(stock)
+    assert "head is fused" in ours.log and 0 < len(waits[0]) <= len(waits[1]), waits
+    assert ours.column("loss") == pytest.approx(stock.column("loss"), abs=0.02)
 
 
 @pytest.mark.parametrize("name", ["contrastive", f"fused_{SMOOTHED}", "sentence_prediction_r3f"])

@@ -71,7 +71,6 @@ def test_shards_of_different_updates_are_refused(job, tmp_path):
     [
         (out_of_memory(2)[0], "out of memory"),
         (partial(faults.fail_in_model, KeyError("lengths"), 2), "KeyError: 'lengths'"),
-        (partial(use_logits, 1), "this rank alone must run the model a second time"),
     ],
 )
 def test_trouble_on_one_rank_stops_all(job, tmp_path, fault, cause):
@@ -79,8 +78,9 @@ def test_trouble_on_one_rank_stops_all(job, tmp_path, fault, cause):
     assert_all_stop(run, cause, rank=1)
 
 
-def test_a_head_that_no_rank_can_fuse(job, tmp_path):
-    job(R3F, tmp_path, f"{FLAGS} {PER_LAYER}", **on_two(partial(use_logits, None, after=0)))
+@pytest.mark.parametrize("fault", [partial(use_logits, None, after=0), partial(use_logits, 1)])
+def test_logits_that_all_ranks_build_or_one_alone(job, tmp_path, fault):
+    job(R3F, tmp_path, f"{FLAGS} {PER_LAYER}", **on_two(fault))
     job(R3F, tmp_path / "plain", FLAGS, ranks=2)
     assert_same_weights(saved(tmp_path), saved(tmp_path / "plain"))
 

@@ -1,5 +1,6 @@
-"""Finding a model's head, the placeholder for its logits, and the probe that checks it."""
+"""Finding a model's head, and lining it up with the batch."""
 
 # ruff: noqa: F401
 from .ctc import CtcHead, CtcReader, encoder_ctc_head
+from .finder import NO_PROJECTION, HeadFinder
 from .reader import Head, HeadOptions, HeadReader

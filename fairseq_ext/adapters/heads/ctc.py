@@ -106,7 +106,7 @@ class CtcReader:
     """Reads CTC heads for one task."""
 
     def __init__(self, task: Any, layout: BatchLayout) -> None:
-        self._task, self._layout, self._output_layer = task, layout, OutputLayerReader()
+        self._task, self._layout, self._output_layer = task, layout, OutputLayerReader(task)
 
     def __call__(
         self,
@@ -135,8 +135,8 @@ class CtcReader:
                 self._run(model, sample, one, layers, own_read)
                 for one, own_read in zip(inputs, (read, None), strict=False)
             ]
-        if isinstance(heads[0].weight, Tensor) and heads[-1].weight is LOG_PROBS:
-            heads[0] = _unfused(heads[0])
+        if any(head.weight is LOG_PROBS for head in heads):
+            heads = [head if head.weight is LOG_PROBS else _unfused(head) for head in heads]
         return heads if len(heads) == views else _split(heads[0])
 
     def _run(
@@ -157,11 +157,9 @@ class CtcReader:
                 given.update(net_input)
                 yield net_input
 
-        fuse, projection = classes >= FEWEST_FUSED_CLASSES, None
-        if fuse or layers:
-            linear = [module for module in model.modules() if isinstance(module, nn.Linear)]
-            projection = next((x for x in reversed(linear) if x.out_features == classes), None)
-        wanted = Wanted(False, False, read, projection, partial(_log_probs, model))
+        # Lower layers are scored by the last one's weight, so nothing may be folded into it.
+        wanted = Wanted(False, False, read, partial(_log_probs, model), unchanged=bool(layers))
+        fuse = classes >= FEWEST_FUSED_CLASSES
         run = self._output_layer(model, sample, watched, wanted, fuse=fuse)
         lengths = _lengths(model, given, run.output, run.features)
         if run.features.dim() != 3 or run.features.shape[1] != len(lengths):
@@ -170,6 +168,8 @@ class CtcReader:
                 f"gives {tuple(run.features.shape)}"
             )
         if states and not isinstance(run.weight, Tensor):
+            linear = [module for module in model.modules() if isinstance(module, nn.Linear)]
+            projection = next((x for x in reversed(linear) if x.out_features == classes), None)
             if projection is None or projection.in_features != states[0].shape[-1]:
                 raise ValueError(
                     f"inter_ctc needs one nn.Linear from the encoder to the {classes} classes, "
@@ -183,7 +183,7 @@ class CtcReader:
 
 
 def _unfused(head: CtcHead) -> CtcHead:
-    """For a first view whose second was the first pass not to fuse."""
+    """Both views must be of one kind, and the model may have built only one's logits."""
     assert isinstance(head.weight, Tensor)
     logits = (F.linear(x, head.weight, head.bias) for x in (head.features, *head.layers))
     features, *layers = (x.float().log_softmax(-1) for x in logits)

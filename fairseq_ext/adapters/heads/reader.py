@@ -32,7 +32,7 @@ class Head:
         bias: `[V]` or None.
         target: `[...]`, with the padding index wherever a position is not to be scored.
         ntokens: how many positions are scored.
-        output: what the model returned. If the head is fused, the logits in it cannot be used.
+        output: what the model returned. If the head is fused, the logits in it are deferred.
         reading: what `read` made of the first view's output, if it was given.
         host_target: `target` on the CPU, which spares a `linear_*` loss its wait for a GPU.
     """
@@ -99,7 +99,7 @@ def _split_masked_views(features: Tensor, mask: Tensor, index: Tensor) -> tuple[
 
 
 def _unfused(fused: Pass, like: Pass) -> Pass:
-    """For a first view whose second was the first pass not to fuse."""
+    """Both views must be of one kind, and the model may have built only one's logits."""
     assert isinstance(fused.weight, Tensor)
     scores = F.linear(fused.features, fused.weight, fused.bias)
     if like.weight is LOG_PROBS:
@@ -120,7 +120,7 @@ class HeadReader:
     """Reads heads for one task."""
 
     def __init__(self, task: Any, layout: BatchLayout) -> None:
-        self._task, self._layout, self._output_layer = task, layout, OutputLayerReader()
+        self._task, self._layout, self._output_layer = task, layout, OutputLayerReader(task)
         self._task_is_masked = bool(_MASKED_TASKS.intersection(class_names_of(task)))
 
     def __call__(
@@ -158,8 +158,8 @@ class HeadReader:
             self._output_layer(model, sample, one, Wanted(first_output, options.logits, read))
             for one, read in zip(inputs, (options.read, None), strict=False)
         ]
-        if isinstance(passes[0].weight, Tensor) and not isinstance(passes[-1].weight, Tensor):
-            passes[0] = _unfused(*passes)
+        if plain := next((x for x in passes if not isinstance(x.weight, Tensor)), None):
+            passes = [_unfused(x, plain) if isinstance(x.weight, Tensor) else x for x in passes]
 
         first, doubled = passes[0], len(passes) < views
         features, target = [one.features for one in passes], first.target

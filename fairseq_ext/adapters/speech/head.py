@@ -1,10 +1,9 @@
-"""What both heads share: they stand in for some of a model's methods, after a check."""
+"""The check, on a first batch, that a stand-in gives the logits of the model's own method."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -14,50 +13,62 @@ logger = logging.getLogger(__name__)
 CHECKED_FRAMES = 4
 
 
-class SpeechHead:
-    """While it is `fused`, it gives the output that the model would. This base class never is."""
+def is_plain_glu(glu: object) -> bool:
+    kinds = list(map(type, glu.modules())) if isinstance(glu, nn.Module) else []
+    return kinds == [nn.Sequential, nn.Linear, nn.GLU]
 
-    stock: ClassVar[type] = nn.Module
-    methods: ClassVar[tuple[str, ...]] = ()
-    """Those of `stock` on whose workings a subclass relies."""
 
-    def __init__(self, model: Any) -> None:
+def _gradients(logits: Tensor, counted: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
+    upstream = torch.arange(logits.numel(), device=logits.device).view(logits.shape).cos() * counted
+    how = {"allow_unused": True, "materialize_grads": True}
+    return list(torch.autograd.grad(logits, inputs, upstream.to(logits.dtype), **how))
+
+
+class Check:
+    """While it is `fused`, the stand-in is used."""
+
+    def __init__(self) -> None:
         self.fused, self.checked = True, False
-        if reason := self._obstacle(model):
-            self._give_way(reason)
 
-    def output(self, model: Any, run: Callable[[], Any], inputs: Mapping[str, Any]) -> Any:
-        """`run()` is the model's forward pass on `inputs`, compiled if the model is."""
-        raise NotImplementedError
-
-    def _obstacle(self, model: Any) -> str | None:
-        if not self.methods:
-            return f"{type(model).__name__} is neither a HubertModel nor a Wav2Vec2Model"
-        for name in self.methods:
-            if getattr(getattr(model, name), "__func__", None) is not getattr(self.stock, name):
-                return f"{type(model).__name__} has its own {name}"
-        parts = [] if model.target_glu is None else list(map(type, model.target_glu.modules()))
-        if parts not in ([], [nn.Sequential, nn.Linear, nn.GLU]):
-            return "its target_glu is not a linear map and a GLU"
-        return None
-
-    def _give_way(self, reason: str) -> None:
+    def give_way(self, reason: str) -> None:
+        if self.fused:
+            logger.warning(f"the model's head takes stock's path: {reason}")
         self.fused = False
-        logger.warning(f"the model's head takes stock's path: {reason}")
 
     def compare(self, ours: Tensor, own: Tensor, temperature: float) -> None:
-        """Both are logits, `[frames, candidates]`, with the positive first."""
-        tolerance = max(1e-5, 4 * torch.finfo(own.dtype).eps) / temperature
+        """Both are logits, `[..., candidates]`. If there is a positive, it comes first."""
+        tolerance = max(1e-5, 4 * torch.finfo(own.dtype).eps) / float(temperature)
         agree = ours.shape == own.shape
         if agree:
             ours, own = ours.float(), own.float()
             # Rounding can hide from the model that a negative equals the positive.
-            ours = ours.where(~ours.isneginf() | own.isneginf(), ours[:, :1])
+            ours = ours.where(~ours.isneginf() | own.isneginf(), ours[..., :1])
             agree = torch.allclose(ours, own, rtol=0, atol=tolerance, equal_nan=True)
         if not agree:
-            self._give_way("its logits are not the cosines that they are in stock fairseq")
+            self.give_way("its logits are not the cosines that they are in stock fairseq")
 
-    def end_check(self) -> None:
+    def compare_functions(
+        self,
+        ours: Callable[..., Tensor],
+        own: Callable[..., Tensor],
+        inputs: Sequence[Tensor],
+        temperature: float,
+    ) -> None:
+        """Their logits and their gradients. A method that draws random numbers is not ours."""
+        devices = [inputs[0].device] * inputs[0].is_cuda
+        with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices):
+            leaves = [x.detach().clone().requires_grad_() for x in inputs]
+            both = ours(*leaves), own(*leaves)
+            self.compare(both[0].detach(), both[1].detach(), temperature)
+            if self.fused:
+                counted = both[0].isfinite() & both[1].isfinite()
+                tolerance = max(1e-3, 32 * torch.finfo(both[1].dtype).eps)
+                for a, b in zip(*(_gradients(x, counted, leaves) for x in both), strict=True):
+                    if (a - b).float().norm() > tolerance * a.float().norm():
+                        self.give_way("its logits' gradients are not those of cosines")
+        self.end()
+
+    def end(self) -> None:
         if self.fused and not self.checked:
             logger.info("the model's head is fused: no tensor of all candidates is built")
         self.checked = True

@@ -1,4 +1,4 @@
-"""Choosing the head for a model, once."""
+"""Running a model with whichever lean head it can have."""
 
 from __future__ import annotations
 
@@ -8,19 +8,21 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from ..model import uncompiled
-from .head import SpeechHead
-from .hubert import HubertHead
+from .hubert import HubertHeads
 from .wav2vec import Wav2VecHead
 
 
 class SpeechReader:
     def __init__(self) -> None:
-        self._heads: WeakKeyDictionary[Any, SpeechHead] = WeakKeyDictionary()
+        self._hubert = HubertHeads()
+        self._wav2vec: WeakKeyDictionary[Any, Wav2VecHead] = WeakKeyDictionary()
 
     def __call__(self, model: Any, inputs: Mapping[str, Any]) -> Any:
-        own = uncompiled(model)
-        if own not in self._heads:
-            kinds = (HubertHead, Wav2VecHead, SpeechHead)
-            self._heads[own] = next(x for x in kinds if isinstance(own, x.stock))(own)
-        head, run = self._heads[own], partial(model, **inputs)
-        return head.output(own, run, inputs) if head.fused else run()
+        own, run = uncompiled(model), partial(model, **inputs)
+        with self._hubert.lean(own) as is_hubert:
+            if is_hubert:
+                return run()
+        if own not in self._wav2vec:
+            self._wav2vec[own] = Wav2VecHead(own)
+        head = self._wav2vec[own]
+        return head.output(own, run) if head.fused else run()

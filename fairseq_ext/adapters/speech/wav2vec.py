@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...functional import all_cosines, equal_rows, not_compiled, paired_cosines
 from ..model import replaced
-from .head import CHECKED_FRAMES, SpeechHead
+from .head import CHECKED_FRAMES, Check, is_plain_glu
 
 logger = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ class StandIns:
                 pair = logits[..., :CHECKED_FRAMES], own_logits(slice(CHECKED_FRAMES))
             ours, own = (one.flatten(1).T for one in pair)
             head.compare(ours, own, temperature)
-            head.end_check()
+            head.end()
         return logits if head.fused else own_logits(slice(None))
 
 
@@ -104,17 +104,29 @@ def _stop_if_empty(_: Any, inputs: tuple[Tensor, ...]) -> None:
         raise _TooFewFrames
 
 
-class Wav2VecHead(SpeechHead):
-    stock, methods = Wav2Vec2Model, ("forward", "sample_negatives", "compute_preds")
+def _obstacle(model: Any) -> str | None:
+    if not isinstance(model, Wav2Vec2Model):
+        return f"{type(model).__name__} is no Wav2Vec2Model, and has no head like HuBERT's"
+    if not (model.n_negatives or model.cross_sample_negatives):
+        return "it has neither num_negatives nor cross_sample_negatives"
+    if type(model.project_q) is not torch.nn.Linear:
+        return "its project_q is not a linear map"
+    for name in ("forward", "sample_negatives", "compute_preds"):
+        if getattr(getattr(model, name), "__func__", None) is not getattr(Wav2Vec2Model, name):
+            return f"{type(model).__name__} has its own {name}"
+    if model.target_glu is not None and not is_plain_glu(model.target_glu):
+        return "its target_glu is not a linear map and a GLU"
+    return None
 
-    def _obstacle(self, model: Any) -> str | None:
-        if not (model.n_negatives or model.cross_sample_negatives):
-            return "it has neither num_negatives nor cross_sample_negatives"
-        if type(model.project_q) is not torch.nn.Linear:
-            return "its project_q is not a linear map"
-        return super()._obstacle(model)
 
-    def output(self, model: Any, run: Callable[[], Any], inputs: Mapping[str, Any]) -> Any:
+class Wav2VecHead(Check):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        if reason := _obstacle(model):
+            self.give_way(reason)
+
+    def output(self, model: Any, run: Callable[[], Any]) -> Any:
+        """`run()` is the model's forward pass, compiled if the model is."""
         stand_ins, encoded = StandIns(self, model), []
         with ExitStack() as stack:
             draw, score = stand_ins.sample_negatives, stand_ins.compute_preds

@@ -1,0 +1,73 @@
+"""fairseq's own criterions, unedited, on plain logits and on deferred ones."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.contenders import SMOOTHING, Problem, as_fused, step_of
+from benchmarks.harness import Step, compare_both_ways
+from benchmarks.report import OURS, ratio_table
+from benchmarks.training import STOCK, full_vocabulary
+from benchmarks.updates import Updates
+from examples.translation import pipeline
+
+_CAPPED = Path(__file__).parent / "capped"
+
+
+def _smoothed(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    from fairseq import utils
+    from fairseq.criterions.label_smoothed_cross_entropy import label_smoothed_nll_loss
+
+    log_probs = utils.log_softmax(F.linear(hidden, weight), dim=-1)
+    return label_smoothed_nll_loss(log_probs, target, SMOOTHING, ignore_index=-1)[0]
+
+
+def _half_masked(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    from fairseq.criterions.nat_loss import LabelSmoothedDualImitationCriterion as NatLoss
+
+    masked = torch.arange(len(target)) % 2 == 0
+    return NatLoss._compute_loss(None, F.linear(hidden, weight), target, masked, SMOOTHING)["loss"]
+
+
+def _heads(loss: Any) -> dict[str, Step]:
+    inputs = Problem().inputs()
+    return {OURS: step_of(as_fused(loss), inputs), "stock fairseq": step_of(loss, inputs)}
+
+
+def heads() -> str:
+    losses = {"Label smoothing": _smoothed, "`nat_loss`": _half_masked}
+    return "\n\n".join(
+        ratio_table(compare_both_ways(partial(_heads, loss))).replace("Contender", title)
+        for title, loss in losses.items()
+    )
+
+
+def _ten_updates(data: Path, flags: str, name: str) -> dict[str, Step]:
+    def ten(updates: Updates) -> None:
+        torch.manual_seed(len(updates.tokens))
+        for _ in range(10):
+            updates()
+
+    common = f"{pipeline.transformer()} --max-tokens 2048 --label-smoothing 0.1 --cpu {flags}"
+    names = {OURS: f"fused_{name}", "stock fairseq": name}
+    return {x: partial(ten, Updates(data, common, "--criterion", names[x])) for x in names}
+
+
+def whole_updates(multi30k: Path) -> str:
+    runs = {
+        "CMLM": ("--task translation_lev --noise random_mask --arch cmlm_transformer", "nat_loss"),
+        "Logits that get built": (f"--user-dir {_CAPPED}", f"capped_{STOCK}"),
+    }
+    data = full_vocabulary(multi30k)
+    return "\n\n".join(
+        ratio_table(compare_both_ways(partial(_ten_updates, data, *run))).replace(
+            "Contender", title
+        )
+        for title, run in runs.items()
+    )

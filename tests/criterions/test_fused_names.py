@@ -1,0 +1,306 @@
+"""`fused_<name>` against `<name>`, whose code it runs."""
+
+import gc
+import importlib
+import logging
+import re
+import shutil
+from functools import partial
+
+import pytest
+import torch
+from fairseq.criterions import CRITERION_REGISTRY
+
+from fairseq_ext.compat import SWITCH
+from fairseq_ext.functional._deferred import weights
+from tests.support import faults
+from tests.support.commands import (
+    DECODER,
+    ENCODER,
+    NO_CASE,
+    ROOT,
+    TRAINING,
+    TRANSFORMER,
+    assert_ranks_agree,
+    assert_same_weights,
+    execute,
+    run,
+    train,
+)
+from tests.support.models import CMLM, HUBERT, LSTM, MASKED_LM, SPEECH, WAV2VEC, build, folder_for
+from tests.support.references import Operations
+from tests.support.tables import CLASSIFIER
+
+UNEDITED = ROOT / "tests/support/unedited"
+FUSED = "head is fused"
+SMOOTHED = "label_smoothed_cross_entropy"
+ACCURATE = "--label-smoothing 0.1 --report-accuracy"
+CONVOLUTIONS = "--encoder-embed-dim 8 --decoder-embed-dim 8 --decoder-out-embed-dim 8"
+KERNELS = "--encoder-kernel-size-list [3] --decoder-kernel-size-list [3]"
+# The criterion, its flags with the model's, and what the log says of the head.
+CASES = {
+    "transformer": (SMOOTHED, f"{TRANSFORMER} {ACCURATE} --ignore-prefix-size 1", FUSED),
+    "lstm": ("cross_entropy", f"{LSTM} --share-decoder-input-output-embed", FUSED),
+    "lightconv": (
+        SMOOTHED,
+        f"--arch lightconv {ENCODER} --decoder-embed-dim 16 --decoder-layers 1 {KERNELS}",
+        FUSED,
+    ),
+    "fconv": (
+        "cross_entropy",
+        f"--arch fconv {CONVOLUTIONS} --encoder-layers [(8,3)] --decoder-layers [(8,3)]",
+        FUSED,
+    ),
+    "alignment": (
+        f"{SMOOTHED}_with_alignment",
+        f"--arch transformer_align {ENCODER} {DECODER} --alignment-layer 0 --load-alignments",
+        FUSED,
+    ),
+    "masked": ("masked_lm", MASKED_LM, FUSED),
+    "joint": (f"{SMOOTHED}_with_ctc", f"{SPEECH} {ACCURATE}", FUSED),
+    "cmlm": ("nat_loss", f"{CMLM} --label-smoothing 0.1", FUSED),
+    "nat": ("nat_loss", CMLM.replace("cmlm", "nonautoregressive"), FUSED),
+    "iterative": ("nat_loss", CMLM.replace("cmlm", "iterative_nonautoregressive"), FUSED),
+    "crf": ("nat_loss", CMLM.replace("cmlm", "nacrf") + " --crf-beam-approx 4", "built its logits"),
+    "adaptive": (
+        "adaptive_loss",
+        f"{LSTM} --adaptive-softmax-cutoff 10 --ddp-backend legacy_ddp",
+        "has no F.linear",
+    ),
+    "hubert": ("hubert", HUBERT, "no tensor of all candidates"),
+    "wav2vec": ("wav2vec", f"{WAV2VEC} --infonce", "has no F.linear"),
+    "ctc": ("ctc", "", "index_put|__setitem__"),
+    "classes": ("sentence_prediction", f"{CLASSIFIER} --num-classes 3", "has no F.linear"),
+}
+
+
+@pytest.fixture
+def unedited():
+    """Not at the top: a command that imports this module registers them from its --user-dir."""
+    importlib.import_module("tests.support.unedited")
+
+
+def under_another_name():
+    """Our drop-ins have the names `fused_<name>` of some."""
+    from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, register_criterion
+
+    import fairseq_ext  # noqa: F401
+
+    for name in {case[0] for case in CASES.values()} - {"nat_loss", "adaptive_loss"}:
+        copied = type(f"Copy of {name}", (CRITERION_REGISTRY[name],), {})
+        register_criterion(f"stock_{name}", CRITERION_DATACLASS_REGISTRY.get(name))(copied)
+
+
+def assert_same_run(ours, theirs, tolerance=2e-5):
+    assert_same_weights(ours.weights, theirs.weights, tolerance)
+    for tag in ("train_inner", "valid"):
+        for one, two in zip(ours.records(tag), theirs.records(tag), strict=True):
+            untimed = [key for key in two if not re.search("wps|ups|wall", key)]
+            untimed = [key for key in untimed if isinstance(two[key], float)]
+            assert one.keys() == two.keys()
+            assert [one[key] for key in untimed] == pytest.approx(
+                [two[key] for key in untimed], abs=2e-3, rel=100 * tolerance
+            )
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.sampled("transformer|fconv|joint|cmlm|adaptive|hubert")
+def test_fairseqs_criterions_against_themselves(data, tables, recogniser, tmp_path, case):
+    name, model, said = CASES[case]
+    model = model or recogniser("wav2vec", "big")
+    folder = tables / "data" if case == "classes" else folder_for(data, model)
+    name = name if name in ("nat_loss", "adaptive_loss") else f"stock_{name}"
+    flags = "--max-update 3 --lr 0.01 --dropout 0.1 --no-save --data-buffer-size 0 --criterion"
+    ours, theirs = (
+        train(folder, tmp_path, f"{flags} {x}", model=model, prelude=[under_another_name])
+        for x in (f"fused_{name}", name)
+    )
+    assert_same_run(ours, theirs)
+    assert re.search(f"the model's head .*({said.removeprefix('head ')})", ours.log)
+    assert said != FUSED or "logits path" not in ours.log
+
+
+@pytest.mark.parametrize("backend", ["legacy_ddp", "pytorch_ddp", "unused", "fully_sharded"])
+@pytest.mark.parametrize("name", ["nat_loss", "two_passes"])
+@pytest.mark.sampled("nat_loss-(unused|fully)|two_passes-pytorch")
+def test_two_ranks_of_which_one_runs_out_of_batches(data, tmp_path, name, backend):
+    flags = f"--ddp-backend {backend}".replace("unused", "pytorch_ddp --find-unused-parameters")
+    flags += " --batch-size 6 --max-update 5 --lr 0.01 --no-save --criterion"
+    how = {"model": CMLM if name == "nat_loss" else TRANSFORMER, "user_dir": UNEDITED, "ranks": 2}
+    how["prelude"] = [faults.stand_in_for_cuda] * (backend == "fully_sharded")
+    ours, theirs = (train(data, tmp_path, f"{flags} {x}", **how) for x in (f"fused_{name}", name))
+    assert_same_run(ours, theirs)
+    assert FUSED in ours.log and "logits path" not in ours.log
+    if backend != "fully_sharded":
+        assert_ranks_agree(ours)
+
+
+def test_a_decoder_whose_weight_fsdp_frees(data, tmp_path):
+    flags = "--ddp-backend fully_sharded --max-update 2 --lr 0.01 --no-save --criterion"
+    how = {
+        "user_dir": UNEDITED,
+        "ranks": 2,
+        "prelude": [faults.stand_in_for_cuda, wrap_the_decoder],
+    }
+    ours, theirs = (
+        train(data, tmp_path, f"{flags} {x}", **how) for x in ("fused_unedited", "unedited")
+    )
+    assert_same_run(ours, theirs)
+    assert "logits path" in ours.log
+
+
+def wrap_the_decoder():
+    from fairseq.distributed import fsdp_wrap
+    from fairseq.models.transformer import TransformerModel
+
+    build_decoder = TransformerModel.build_decoder
+    TransformerModel.build_decoder = lambda *args: fsdp_wrap(build_decoder(*args), min_num_params=0)
+
+
+@pytest.mark.parametrize("precision", ["--fp16", "--amp"])
+def test_in_half_precision(data, tmp_path, precision):
+    flags = (
+        f"{precision} --fp16-init-scale 4 {ACCURATE} --max-update 3 --lr 0.01 --no-save --criterion"
+    )
+    how = {"user_dir": UNEDITED, "prelude": [faults.amp_on_cpu]}
+    ours, theirs = (
+        train(data, tmp_path, f"{flags} {x}", **how) for x in ("fused_unedited", "unedited")
+    )
+    assert (
+        ours.column("loss") == pytest.approx(theirs.column("loss"), abs=0.01) and FUSED in ours.log
+    )
+    assert ours.column("gnorm") == pytest.approx(theirs.column("gnorm"), rel=0.01)
+
+
+def test_a_running_job_switches_either_way(data, tmp_path):
+    def fit(folder, name, updates):
+        flags = (
+            f"--optimizer adam --adam-eps 1e-2 --lr 0.005 --max-update {updates} --criterion {name}"
+        )
+        return train(data, folder, flags, user_dir=UNEDITED)
+
+    for updates, name in enumerate(["two_passes", "fused_two_passes", "two_passes"], 1):
+        switched = fit(tmp_path, name, updates)
+    assert_same_weights(switched.weights, fit(tmp_path / "plain", "two_passes", 3).weights, 1e-5)
+
+
+def test_the_log_names_what_built_the_logits(data, tmp_path):
+    flags = "--criterion fused_two_passes --agreement 1 --max-update 2 --no-save"
+    (line,) = re.findall(".*head.*exp.*", train(data, tmp_path, flags, user_dir=UNEDITED).log)
+    file, number = re.search(r"logits path: exp at (\S+):(\d+) built its logits", line).groups()
+    assert "p.exp()" in (ROOT / file).read_text().splitlines()[int(number) - 1]
+
+
+@pytest.mark.sampled(NO_CASE)
+@pytest.mark.parametrize("first", ["", "import fairseq_ext", "from fairseq.criterions import *"])
+def test_whichever_is_imported_first(data, tmp_path, first):
+    package = shutil.copytree(UNEDITED, tmp_path / "theirs")
+    source = (package / "__init__.py").read_text()
+    if first.startswith("from"):  # it then holds fairseq's own `register_criterion`
+        source = source.replace("\n\n\n@", "\nimport fairseq_ext\n\n\n@", 1)
+    (package / "__init__.py").write_text(f"{first}\n{source}")
+    flags = f"{TRAINING} {TRANSFORMER} --user-dir {package} --max-update 1 --save-dir {tmp_path}"
+    assert FUSED in execute(f"fairseq-train {data} {flags} --criterion fused_two_passes").stdout
+
+
+def test_the_users_own_user_dir_is_enough(data, tmp_path):
+    flags = f"{TRAINING} {TRANSFORMER} --user-dir {UNEDITED} --max-update 1 --save-dir {tmp_path}"
+    command = f"fairseq-train {data} {flags} --criterion fused_two_passes"
+    assert FUSED in execute(command).stdout
+    validate = (
+        f"{data} --task translation --path {tmp_path}/checkpoint_last.pt --user-dir {UNEDITED}"
+    )
+    validate += " --batch-size 8 --cpu"
+    assert FUSED in run("validate", validate, env={SWITCH: "own-user-dir"}).log
+    assert (
+        "KeyError" in run("validate", validate, env={SWITCH: "spawned-criterions"}, check=False).log
+    )
+
+
+def test_under_hydra(data, tmp_path):
+    preset = (ROOT / "criterions/fused_cross_entropy.yaml").read_text()
+    (tmp_path / "plain.yaml").write_text(preset.replace("  running_statistics: false\n", ""))
+    options = (
+        f"--config-dir {tmp_path} --config-name plain "
+        f"criterion._name=fused_unedited +criterion.label_smoothing=0.5 "
+        f"common.user_dir={UNEDITED} "
+        f"task.data={data} optimization.max_update=1 checkpoint.no_save=true "
+        f"hydra.run.dir={tmp_path}"
+    )
+    log = run("hydra-train", options).log
+    assert FUSED in log and "'label_smoothing': 0.5" in log
+
+
+def test_a_model_that_asks_for_the_criterions_name(data, tmp_path):
+    flags = "--adaptive-softmax-cutoff 10 --criterion fused_adaptive_loss --max-update 1"
+    flags += " --ddp-backend legacy_ddp"
+    fit = partial(train, data, tmp_path, flags, model=LSTM, check=False)
+    assert "AssertionError" in fit(env={SWITCH: "criterion-names"}).log and fit().records()
+    state = torch.load(tmp_path / "checkpoint_last.pt", weights_only=False)
+    assert type(state["cfg"]["model"].criterion) is str
+
+
+def register_that_name():
+    from fairseq.criterions import register_criterion
+
+    stock = CRITERION_REGISTRY["nat_loss"]
+    register_criterion("fused_nat_loss", getattr(stock, "__dataclass"))(type("Mine", (stock,), {}))
+
+
+def test_a_name_of_the_users_own_comes_first(data, tmp_path):
+    log = train(
+        data,
+        tmp_path,
+        "--criterion fused_nat_loss --max-update 1",
+        model=CMLM,
+        prelude=[register_that_name],
+    ).log
+    assert "criterion: Mine" in log and FUSED not in log
+
+
+def test_a_small_head_is_left_alone(data, caplog):
+    caplog.set_level(logging.INFO)
+    task, model, criterion, sample = build(data, f"{CMLM} --criterion fused_nat_loss")
+    outputs = []
+    model.register_forward_hook(lambda *call: outputs.append(call[2]))
+    task.valid_step(sample, model, criterion)
+    assert (
+        type(outputs[0]["length"]["out"]) is torch.Tensor is not type(outputs[0]["word_ins"]["out"])
+    )
+    assert caplog.text.count("the model's head") == 1
+
+
+def test_logits_that_are_built_after_a_use_are_soon_not_deferred(data, unedited):
+    flags = f"{TRANSFORMER} --agreement 1 --criterion"
+    _, model, ours, sample = build(data, f"{flags} fused_two_passes")
+    stock = build(data, f"{flags} two_passes").criterion
+
+    def products(criterion):
+        with Operations() as operations:
+            criterion(model, sample)[0].backward()
+        return operations.multiply_adds
+
+    wasteful = [products(ours) > products(stock) for _ in range(14)]
+    assert [batch for batch, wasted in enumerate(wasteful) if wasted] == [0, 1, 4, 11]
+
+
+@pytest.mark.parametrize("name", ["fused_unedited", "label_smoothed_cross_entropy_r3f"])
+def test_an_update_copies_no_weight(data, unedited, name):
+    _, model, criterion, sample = build(data, f"{TRANSFORMER} --criterion {name}")
+    gc.collect(), gc.disable()
+    try:
+        before = len(weights.borrowed)
+        loss = criterion(model, sample)[0]
+        assert len(weights.borrowed) == before + 1
+        loss.backward()
+        del loss
+        assert len(weights.borrowed) == before
+    finally:
+        gc.enable()
+
+
+def test_a_method_that_a_task_calls_in_place_of_forward(data, unedited, caplog):
+    caplog.set_level(logging.INFO)
+    _, model, criterion, sample = build(data, f"{TRANSFORMER} --criterion fused_unedited")
+    criterion.learn(model, sample)
+    assert FUSED in caplog.text and model.decoder.output_projection.weight.grad.any()
