@@ -18,8 +18,8 @@ INTENTS, PER_INTENT = 8, 24
 SEEDS = (1, 2, 3)
 METHODS = {
     "plain": "--r3f-lambda 0",
-    "R3F": "",
-    "R4F": "--spectral-norm-classification-head",
+    "R3F": "--eps 1e-5",
+    "R4F": "--eps 1e-5 --spectral-norm-classification-head",
 }
 
 

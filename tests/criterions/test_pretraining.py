@@ -362,3 +362,14 @@ def test_logits_of_every_frame_and_class_as_av_hubert_has_them(caplog, cosines):
     torch.testing.assert_close(*both, rtol=1e-4, atol=1e-4)
     assert (operations.largest < 3 * 50 * 40 * 64 / 10) == cosines
     assert ("stock's path" in caplog.text) != cosines
+
+
+def test_a_relative_that_cannot_be_checked(data, caplog):
+    def whole_batches(self, x, *others):
+        assert len(x) > 4
+        return own_nce(self, x, *others)
+
+    model, ours, stock, sample = pair(data, "hubert", "")
+    with_its_own(model, compute_nce=whole_batches)
+    assert_same(ours, stock, model, sample)
+    assert "cannot be checked on a few frames" in caplog.text

@@ -55,7 +55,7 @@ class _StandIns:
 
     def __init__(self, module: Any, check: Check) -> None:
         self._module, self._check = module, check
-        self._before_glu: list[Tensor] = []
+        self._glu_calls: list[tuple[Tensor, Tensor]] = []
 
     def lean(self, name: str) -> Callable[..., Tensor]:
         own, ours = getattr(self._module, name), getattr(self, name)
@@ -75,7 +75,12 @@ class _StandIns:
 
     def _agree(self, ours: Any, own: Any, *few: Tensor) -> bool:
         if not self._check.checked and few[0].numel():
-            self._check.compare_functions(ours, own, few, self._module.logit_temp)
+            try:
+                self._check.compare_functions(ours, own, few, self._module.logit_temp)
+            except (AssertionError, IndexError, TypeError, ValueError, RuntimeError) as error:
+                if "out of memory" in str(error):
+                    raise
+                self._check.give_way(f"it cannot be checked on a few frames ({error})")
         return self._check.fused
 
     def compute_nce(self, own: Any, *args: Any) -> Tensor | None:
@@ -85,8 +90,8 @@ class _StandIns:
         if x.dim() != 2 or x.shape != positives.shape:
             return None
         # The GLU may round a class otherwise than the positive that it equals.
-        rows, self._before_glu = self._before_glu, []
-        same = equal_rows(*rows) if [len(r) for r in rows] == [len(x), len(classes)] else None
+        rows = [rows for y in args[1:] for result, rows in self._glu_calls if result is y]
+        same = equal_rows(*rows) if len(rows) == 2 else None
         ours = partial(hubert_logits, temperature=self._module.logit_temp)
 
         def theirs(x: Tensor, positives: Tensor, classes: Tensor) -> Tensor:
@@ -111,8 +116,9 @@ class _StandIns:
         @not_compiled
         def forward(x: Tensor) -> Tensor:
             classes = _unrepeated(x, self._module)
-            self._before_glu.append(x if classes is None else classes)
-            return own(x) if classes is None else own(classes)[:, None].expand(-1, x.shape[1], -1)
+            result = own(x) if classes is None else own(classes)[:, None].expand(-1, x.shape[1], -1)
+            self._glu_calls.append((result, x if classes is None else classes))
+            return result
 
         return forward
 
