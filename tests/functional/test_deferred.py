@@ -381,10 +381,13 @@ def test_inference_mode():
     ("program", "products"),
     [
         (lambda x: F.cross_entropy(rows(x), classes(rows(x))), 3),
-        (lambda x: sum(y.sum() for y in smoothed(x)) + x.log_softmax(-1).argmax(-1).sum(), 4),
+        (
+            lambda x: sum(y.sum() for y in smoothed(x)) + x.log_softmax(-1).argmax(-1).sum(),
+            4 - 5 / 80,
+        ),
         (lambda x: sum(y[:4].sum() for y in smoothed(x)), 2.5),
-        (lambda x: sum(y.sum() for y in smoothed(x[torch.arange(8) % 2 == 0])), 2),
-        (lambda x: sum(y.sum() for y in smoothed(x[4:])), 2),
+        (lambda x: sum(y.sum() for y in smoothed(x[torch.arange(8) % 2 == 0])), 2 - 5 / 80),
+        (lambda x: sum(y.sum() for y in smoothed(x[4:])), 2 - 5 / 80),
         (lambda x: x.tanh().sum(), 3),
         (lambda x: smoothed(x)[0].sum() + x.tanh().sum(), 4),
     ],
@@ -399,6 +402,7 @@ def test_inference_mode():
     ],
 )
 def test_the_number_of_products(program, products):
+    """The last tile, 5 of the 80 rows, is kept."""
     hidden, weight, *_ = inputs(torch.float32, (8, 10, 16, 1000))
     with Operations() as operations:
         program(deferred_linear(hidden, weight)).backward()

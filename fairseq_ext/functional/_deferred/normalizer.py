@@ -57,15 +57,14 @@ def _tiles(objective: SoftmaxObjective, projection: Projection, index: Tensor) -
     return Tiles(plan, projection)
 
 
-def _with_the_likeliest(upstream: Tensor, likeliest: Tensor, picks: list[_Picks]) -> _Picks:
-    """p - 1 cancels for the likeliest class alone, so all its parts are added before rounding."""
-    own, others = upstream.clone(), []
+def _with_the_likeliest(first: _Picks, picks: list[_Picks]) -> _Picks:
+    """p - 1 cancels for a row's likeliest class alone, so its parts are added before rounding."""
+    likeliest, own, others = first.classes, first.gradients.clone(), []
     for rows, classes, gradients in picks:
         is_likeliest = classes == likeliest[rows]
         own.index_add_(0, rows, gradients.where(is_likeliest, 0))
         others.append(_Picks(rows, classes, gradients.masked_fill(is_likeliest, 0)))
-    first = _Picks(torch.arange(len(own), device=own.device), likeliest, own)
-    return _Picks(*map(torch.cat, zip(first, *others, strict=True)))
+    return _Picks(*map(torch.cat, zip(first._replace(gradients=own), *others, strict=True)))
 
 
 class _Sums(torch.autograd.Function):
@@ -82,9 +81,7 @@ class _Sums(torch.autograd.Function):
         ctx.objective.offsets = index.new_full(index.shape, 2**-10, dtype=torch.float32)
         tiles = _tiles(ctx.objective, projection, index)
         stats.update(tiles.measure())
-        # Where it takes no wait to find the rows with no gradient, they are not projected again.
-        keep = len(tiles) == 1 or not features.is_cpu
-        ctx.stats, ctx.picks, ctx.tiles = stats, picks, tiles if keep else None
+        ctx.stats, ctx.picks, ctx.tiles = stats, picks, tiles
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors)
         return stats["sum_exp"][0].log(), stats.pop("shifted_sum")[0].clone()
@@ -100,19 +97,18 @@ class _Sums(torch.autograd.Function):
             torch.zeros_like(stats["sum_exp"][0]) if x is None else x for x in (upstream, offsets)
         )
         with torch.no_grad(), without_autocast(upstream.device):
-            picks = _with_the_likeliest(upstream, stats["argmax"][0], picked)
-            if tiles is None:
+            index = torch.arange(len(upstream), device=upstream.device)
+            picks = _with_the_likeliest(_Picks(index, stats["argmax"][0], upstream), picked)
+            # Where finding them takes no wait, rows with no gradient are not projected again.
+            if upstream.is_cpu and (tiles is None or len(tiles) > 1):
                 live = (upstream != 0) | (offsets != 0)
                 live[picks.rows[picks.gradients != 0]] = True
-                index = live.nonzero().squeeze(1)
-                # The other rows' picks are 0, and may land anywhere.
-                picks = picks._replace(rows=(live.cumsum(0) - 1)[picks.rows])
-                stats, upstream, offsets = (
-                    select_rows(stats, index),
-                    upstream[index],
-                    offsets[index],
-                )
-                tiles = _tiles(objective, projection, index)
+                if not live.all():
+                    # The other rows' picks are 0, and may land anywhere.
+                    picks = picks._replace(rows=(live.cumsum(0) - 1)[picks.rows])
+                    index, upstream, offsets = index[live], upstream[live], offsets[live]
+                    stats, tiles = select_rows(stats, index), None
+            tiles = tiles or _tiles(objective, projection, index)
             objective.targets = Targets(stats["argmax"][0], projection.width)
             objective.picks, objective.offsets = picks, offsets.contiguous()
             return None, None, *tiles.differentiate(ctx.needs_input_grad[2:], stats, upstream)[1]
