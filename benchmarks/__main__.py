@@ -37,6 +37,7 @@ BENCHMARKS: dict[str, tuple[Callable[..., str], str | None]] = {
     "rdrop": (heads.rdrop, None),
     "distillation": (heads.distillation, None),
     "all-terms": (heads.all_terms, None),
+    "own-term": (heads.own_term, None),
     "deferred": (deferred.heads, None),
     "weights": (weighted.head, None),
     "start-up": (startup.hook, None),

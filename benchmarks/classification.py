@@ -18,8 +18,8 @@ from benchmarks.training import WORK
 from benchmarks.usage import usage_of
 from examples.classification.run import hold_out, prepare_and_train, write_table
 from examples.commands import USER_DIR, read_records, run
-from fairseq_ext.files.columns import Columns
-from fairseq_ext.files.table import Row, Table
+from fairseq_ext.tools.files.columns import Columns
+from fairseq_ext.tools.files.table import Row, Table
 
 SCRATCH = WORK / "banking77"
 BEST = SCRATCH / "data-checkpoints" / "checkpoint_best.pt"
@@ -30,7 +30,7 @@ def rows_of(banking77: Path, split: str) -> list[Row]:
 
 
 def from_scratch(banking77: Path) -> str:
-    from fairseq_ext.classification.predict import predict
+    from fairseq_ext.tools.classification.predict import predict
 
     shutil.rmtree(SCRATCH, ignore_errors=True)
     started = time.monotonic()
@@ -59,7 +59,7 @@ def from_scratch(banking77: Path) -> str:
 
 
 def _streaming(path: Path) -> Step:
-    from fairseq_ext.classification.predict import predict
+    from fairseq_ext.tools.classification.predict import predict
 
     return partial(predict, BEST, path, path.with_suffix(".tsv"), progress=False, cpu=True)
 
@@ -67,7 +67,7 @@ def _streaming(path: Path) -> Step:
 def _hub_row_by_row(path: Path) -> Step:
     from fairseq.models.roberta import RobertaModel
 
-    from fairseq_ext.classification.classifier import Classifier
+    from fairseq_ext.tools.classification.classifier import Classifier
 
     hub = RobertaModel.from_pretrained(
         str(BEST.parent), BEST.name, str((SCRATCH / "data").resolve()), bpe=None

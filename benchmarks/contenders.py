@@ -131,6 +131,23 @@ def fused_all_terms(
     return functional.linear_objective([a, b], weight, target, **settings).loss
 
 
+def _negative_entropy(logits: Tensor) -> Tensor:
+    log_p = _log_softmax(logits)
+    return (log_p.exp() * log_p).sum(-1)
+
+
+def fused_own_term(
+    a: Tensor, b: Tensor, teacher: Tensor, teacher_weight: Tensor, weight: Tensor, target: Tensor
+) -> Tensor:
+    """A user's confidence penalty, beside R3F and a teacher."""
+    settings = _options(
+        terms=functional.Terms(kl_weight=1.0, teacher_weight=_ALPHA, temperature=_TEMPERATURE),
+        teachers=[(teacher, teacher_weight, None)],
+        row_losses=[functional.RowLoss(lambda rows: _negative_entropy(rows.logits))],
+    )
+    return functional.linear_objective([a, b], weight, target, **settings).loss
+
+
 def custom_cross_entropy(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     """As a user would write it for `linear_loss`."""
     each = partial(F.cross_entropy, label_smoothing=SMOOTHING, reduction="none")
@@ -213,6 +230,14 @@ def plain_all_terms(
     a, b = F.linear(a, weight), F.linear(b, weight)
     teacher = F.linear(teacher, teacher_weight) / _TEMPERATURE
     return _distilled(a, teacher, target) + _distilled(b, teacher, target) + _kl(a, b) + _kl(b, a)
+
+
+def plain_own_term(
+    a: Tensor, b: Tensor, teacher: Tensor, teacher_weight: Tensor, weight: Tensor, target: Tensor
+) -> Tensor:
+    a, b = F.linear(a, weight), F.linear(b, weight)
+    teacher = F.linear(teacher, teacher_weight) / _TEMPERATURE
+    return _distilled(a, teacher, target) + _kl(a, b) + _kl(b, a) + _negative_entropy(a).sum()
 
 
 # Each head's unfused form, ours, and their inputs.

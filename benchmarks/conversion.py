@@ -52,7 +52,7 @@ def _row(name: str, questions: list[str]) -> list[str]:
     from fairseq.models.roberta import RobertaModel
     from transformers import AutoTokenizer
 
-    from fairseq_ext.classification.tokenisers import hugging_face_tokeniser
+    from fairseq_ext.tools.classification.tokenisers import hugging_face_tokeniser
 
     folder, exported = imported(name), WORK / "exported"
     shutil.rmtree(exported, ignore_errors=True)
@@ -102,7 +102,7 @@ def agreement(banking77: Path) -> str:
 def exported_classifiers(banking77: Path) -> str:
     from transformers import AutoModelForMaskedLM, AutoTokenizer, pipeline
 
-    from fairseq_ext.classification.predict import predict
+    from fairseq_ext.tools.classification.predict import predict
 
     work, name = WORK / "exported-classifier", MODELS[1]
     shutil.rmtree(work, ignore_errors=True)

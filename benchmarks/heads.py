@@ -67,6 +67,15 @@ def _all_terms() -> dict[str, Step]:
     }
 
 
+def _own_term() -> dict[str, Step]:
+    inputs = TWO_VIEWS.teacher_inputs(views=2)
+    return {
+        "bare products": bare_products(inputs, views=2, frozen=1),
+        OURS: step_of(contenders.fused_own_term, inputs),
+        "plain formula": step_of(contenders.plain_own_term, inputs),
+    }
+
+
 def cross_entropy() -> str:
     return ratio_table(compare_both_ways(_cross_entropy))
 
@@ -89,6 +98,10 @@ def distillation() -> str:
 
 def all_terms() -> str:
     return ratio_table(compare_both_ways(_all_terms))
+
+
+def own_term() -> str:
+    return ratio_table(compare_both_ways(_own_term))
 
 
 def scaling() -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from benchmarks.report import OURS, PAGE, published_rows
-from fairseq_ext.files.atomic import atomic_file
+from fairseq_ext.tools.files.atomic import atomic_file
 
 _HEADS = {"cross-entropy": "Cross-entropy, V 32768", "r3f": "R3F, V 10240"}
 _COLUMNS = {1: "extra MB", 3: "seconds", 5: "seconds, memory kept"}

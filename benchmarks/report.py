@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.harness import Result
-from fairseq_ext.files.atomic import atomic_file
+from fairseq_ext.tools.files.atomic import atomic_file
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 OURS = "fairseq-ext"

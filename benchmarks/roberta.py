@@ -24,7 +24,7 @@ METHODS = {
 
 
 def fine_tuning(banking77: Path) -> str:
-    from fairseq_ext.classification.predict import predict
+    from fairseq_ext.tools.classification.predict import predict
 
     generator = random.Random(0)
     train, test = rows_of(banking77, "train"), rows_of(banking77, "test")

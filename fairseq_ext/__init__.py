@@ -20,5 +20,5 @@ _compat.after_import("fairseq", lambda _: _importlib.import_module(f"{__name__}.
 def __getattr__(name: str) -> object:
     """`predict` and its `PredictionSummary`, which are imported on first use."""
     if name in ("predict", "PredictionSummary"):
-        return getattr(_importlib.import_module(f"{__name__}.classification.predict"), name)
+        return getattr(_importlib.import_module(f"{__name__}.tools.classification.predict"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

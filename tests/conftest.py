@@ -125,7 +125,7 @@ def write_speech(text, folder):
 @pytest.fixture(scope="session")
 def tables(tmp_path_factory):
     """train.csv, valid.csv and test.csv, and the folder `data` prepared from the first two."""
-    from fairseq_ext.classification.prepare import prepare
+    from fairseq_ext.tools.classification.prepare import prepare
     from tests.support.tables import labelled_rows, write_csv
 
     folder = tmp_path_factory.mktemp("tables")
@@ -169,7 +169,7 @@ def job(data, tables, teacher, recogniser):
 @pytest.fixture(scope="session")
 def pretrained(tmp_path_factory):
     """Gives the folder of a tiny Hugging Face model of a kind, and that of its import."""
-    from fairseq_ext.conversion.import_hf import import_hf
+    from fairseq_ext.tools.conversion.import_hf import import_hf
     from tests.support.hugging_face import save_tiny
 
     @cache
@@ -184,7 +184,7 @@ def pretrained(tmp_path_factory):
 @pytest.fixture(scope="session")
 def imported_ctc(tmp_path_factory):
     """The folder of a tiny Hugging Face recogniser, and the checkpoint of its import."""
-    from fairseq_ext.conversion.import_hf import import_hf
+    from fairseq_ext.tools.conversion.import_hf import import_hf
     from tests.support.hugging_face import save_tiny_speech
 
     source = save_tiny_speech("wav2vec2", "ForCTC", tmp_path_factory.mktemp("hf"), normalize=True)

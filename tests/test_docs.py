@@ -18,11 +18,23 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
 
 from examples import commands
 from fairseq_ext.compat.imports import Overlay
-from fairseq_ext.criterions import Criterion, CriterionConfig
+from fairseq_ext.criterions import (
+    Batch,
+    Criterion,
+    CriterionConfig,
+    CtcHead,
+    Head,
+    Likelihood,
+    Plan,
+    Term,
+    TermWeights,
+)
+from fairseq_ext.criterions._term import TERMS
 from fairseq_ext.testing import check_criterion
 from tests.support.commands import NO_CASE, ROOT, USER_DIR, execute
 from tests.support.models import MASKED_LM
@@ -228,37 +240,50 @@ def test_a_page_lists_its_dataclass(name):
         anchor = section.partition("\n")[0].lower().replace(" ", "-")
         page += section * (f"(README.md#{anchor})" in page.partition("## Flags")[2])
     for section in (ROOT / "criterions/terms.md").read_text().split("\n## ")[1:]:
-        links = ("(terms.md)", f"(terms.md#{section.split('`')[1]})")
+        anchor = section.partition("\n")[0].lower().replace(" ", "-").strip("`")
+        links = ("(terms.md)", f"(terms.md#{anchor})")
         page += section * any(link in page.partition("## Flags")[2] for link in links)
+    theirs = (x.config for x in TERMS.values() if not x.__module__.startswith("fairseq_ext."))
+    of_other_tests = {x.name for config in filter(None, theirs) for x in dataclasses.fields(config)}
     rows = re.findall(r"^\| `--([\w-]+)` \| (\S+) \|", page, re.MULTILINE)
     # A page's own rows come first, and may give a shared flag another default.
     assert dict(reversed(rows)) == {
         field.name.replace("_", "-"): shown(field.default)
         for field in dataclasses.fields(CRITERION_DATACLASS_REGISTRY[name])
-        if "help" in field.metadata
+        if "help" in field.metadata and field.name not in of_other_tests
     }
 
 
-def test_the_built_in_criterions_use_only_what_the_manual_documents():
-    manual = "".join((ROOT / f"docs/{x}.md").read_text() for x in ("own-criterion", "functional"))
-    base = Criterion(CriterionConfig(), None)
-    private = {name for name in {*vars(base), *vars(Criterion)} if re.match("_[a-z]", name)}
-    package = ROOT / "fairseq_ext/criterions"
-    # What is left is the base class, and the helpers that declare and parse flags.
-    of_the_base = ("__init__.py", "_base.py", "_flags.py", "_monitor.py", "_overridable.py")
-    of_the_base += ("_fused_names.py",)
-    files = [path for path in package.rglob("*.py") if path.name not in of_the_base]
-    assert len(files) > 15
-    for path in files:
-        parent = ".".join(path.relative_to(ROOT).parts[:-1])
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Attribute):
-                assert node.attr not in private, (path, node.attr)
-                if node.attr in vars(Criterion) and not node.attr.startswith("_"):
-                    assert node.attr in manual, (path, node.attr)
-            if isinstance(node, ast.ImportFrom) and node.level:
+BUILT_IN = ("likelihoods", "terms", "registered")
+
+
+@pytest.mark.parametrize("folder", BUILT_IN)
+def test_the_built_in_criterions_use_only_what_the_manual_documents(folder):
+    pages = ("own-criterion", "interface", "functional")
+    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages)
+    made = (Criterion(CriterionConfig(), None), Batch(Plan(None, None, None), []))
+    ours = (Criterion, Likelihood, Term, TermWeights, Plan, Batch, Head, CtcHead, *made)
+    names = {name for owner in ours for name in vars(owner)} - vars(torch.nn.Module()).keys()
+    names |= {"terms", "data_flags", "corpora"}
+    paths = list((ROOT / "fairseq_ext/criterions" / folder).glob("*.py"))
+    assert len(paths) > 3
+    for path in paths:
+        for node in ast.walk(tree := ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
+                assert node.attr in defined(tree) and node.attr not in names, (path, node.attr)
+            elif isinstance(node, ast.Attribute) and node.attr in names - {"__init__"}:
+                assert re.search(rf"[`.]{node.attr}\b", manual), (path, node.attr)
+            elif isinstance(node, ast.ImportFrom) and node.level:
+                parent = f"fairseq_ext.criterions.{folder}"
                 source = importlib.import_module("." * node.level + (node.module or ""), parent)
-                if re.search(r"\.criterions\.(_flags|likelihoods|terms)", source.__name__):
-                    continue
-                for name in {alias.name for alias in node.names} - {"likelihoods"}:
-                    assert name in source.__all__ and re.search(rf"`{name}\b", manual), (path, name)
+                # One built-in may build on another, which this test reads too.
+                if source.__name__.split(".")[2:3] not in ([x] for x in BUILT_IN):
+                    for name in (alias.name for alias in node.names):
+                        assert name in source.__all__, (path, name)
+                        assert re.search(rf"`{name}\b", manual), (path, name)
+
+
+def defined(tree):
+    nodes = list(ast.walk(tree))
+    stored = (x for x in nodes if isinstance(x, ast.Attribute) and isinstance(x.ctx, ast.Store))
+    return {x.attr for x in stored} | {x.name for x in nodes if isinstance(x, ast.FunctionDef)}

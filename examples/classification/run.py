@@ -11,8 +11,8 @@ from pathlib import Path
 
 from examples.commands import run, show_progress
 from fairseq_ext.files import InputError
-from fairseq_ext.files.columns import Columns
-from fairseq_ext.files.table import Row, Table
+from fairseq_ext.tools.files.columns import Columns
+from fairseq_ext.tools.files.table import Row, Table
 
 
 def write_table(path: Path, rows: Sequence[Row]) -> Path:

@@ -1,4 +1,4 @@
-"""Private. The `fairseq-ext` command. Heavy imports wait until a subcommand needs them."""
+"""The `fairseq-ext` command. Heavy imports wait until a subcommand needs them."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..files import InputError
-from ..files.table import FORMATS
+from ..tools.files.table import FORMATS
 
 
 def _add_table_flags(parser: argparse.ArgumentParser) -> None:
@@ -42,8 +42,8 @@ def _table_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _prepare(args: argparse.Namespace) -> None:
-    from ..classification.prepare import prepare
-    from ..classification.seq2seq import prepare_seq2seq
+    from ..tools.classification.prepare import prepare
+    from ..tools.classification.seq2seq import prepare_seq2seq
 
     splits = {name: path for name in ("train", "valid", "test") if (path := getattr(args, name))}
     options = {"pretrained": args.pretrained, **_table_options(args)}
@@ -65,7 +65,7 @@ def _prepare(args: argparse.Namespace) -> None:
 def _predict(args: argparse.Namespace) -> None:
     from fairseq.utils import import_user_module
 
-    from ..classification.predict import predict
+    from ..tools.classification.predict import predict
 
     import_user_module(args)
     summary = predict(

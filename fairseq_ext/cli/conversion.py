@@ -10,8 +10,8 @@ from ..files import InputError
 
 
 def _import_hf(args: argparse.Namespace) -> None:
-    from ..conversion.families import SPEECH
-    from ..conversion.import_hf import import_hf
+    from ..tools.conversion.families import SPEECH
+    from ..tools.conversion.import_hf import import_hf
 
     if import_hf(args.model, args.output) is not SPEECH:
         use = "it to `fairseq-ext prepare` as --pretrained"
@@ -23,14 +23,14 @@ def _import_hf(args: argparse.Namespace) -> None:
 
 
 def _export_hf(args: argparse.Namespace) -> None:
-    from ..conversion.export_hf import export_hf
+    from ..tools.conversion.export_hf import export_hf
 
     export_hf(args.checkpoint, args.output, data=args.data, pretrained=args.pretrained)
     print(f"Wrote {args.output}. Give it to transformers' `from_pretrained` or `pipeline`.")
 
 
 def _average(args: argparse.Namespace) -> None:
-    from ..conversion.average import average, choose
+    from ..tools.conversion.average import average, choose
 
     paths, count = args.checkpoints, args.last if args.best is None else args.best
     if (count is not None) != (len(paths) == 1 and paths[0].is_dir()):

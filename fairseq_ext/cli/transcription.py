@@ -11,7 +11,7 @@ from typing import Any
 def _transcribe(args: argparse.Namespace) -> int:
     from fairseq.utils import import_user_module
 
-    from ..transcription.transcribe import transcribe
+    from ..tools.transcription.transcribe import transcribe
 
     import_user_module(args)
     names = ("references", "data", "encoding", "max_seconds", "cpu")

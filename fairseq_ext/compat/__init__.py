@@ -1,4 +1,4 @@
-"""Private. Repairs that let fairseq 0.12.2 run on today's Python and PyTorch.
+"""Repairs that let fairseq 0.12.2 run on today's Python and PyTorch.
 
 Each repair is made in memory, when the module that has the fault is imported. The start-up hook
 loads this package under another name, so its imports are relative and light.

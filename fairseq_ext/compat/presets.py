@@ -5,11 +5,13 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
+import sys
 from functools import wraps
 from types import ModuleType
 from typing import Any
 
 PREFIX = "fused_"
+_REGISTRY = "fairseq_ext.criterions._registry"
 # Listed here so that a job with any other criterion imports nothing of ours.
 CRITERIONS = (
     "contrastive",
@@ -44,14 +46,14 @@ def _find(name: Any, common: Any) -> bool:
     from fairseq import utils
     from fairseq.criterions import CRITERION_REGISTRY
 
-    if not (name in CRITERIONS or str(name).startswith(PREFIX)):
-        return False
-    if name not in CRITERION_REGISTRY:
+    ours = name in CRITERIONS or str(name).startswith(PREFIX)
+    if ours:
         # The user's own package comes first: it may be another copy of ours, or use this name.
         utils.import_user_module(common)
-    if name not in CRITERION_REGISTRY:
-        importlib.import_module("fairseq_ext.criterions._fused_names").add_fused_names()
-    return True
+    # A user's module may have taken `register_criterion` before we followed it.
+    if (ours and name not in CRITERION_REGISTRY) or _REGISTRY in sys.modules:
+        importlib.import_module(_REGISTRY).update_registry()
+    return ours
 
 
 def _register(cfg: Any) -> None:
@@ -93,6 +95,7 @@ def register_before_parsing(module: ModuleType) -> bool:
         for flag in ("--criterion", "--user-dir"):
             peek.add_argument(flag, nargs="?")
         given = peek.parse_known_args(input_args)[0]
+        module.utils.import_user_module(given)  # as `parse` is about to
         _find(given.criterion, given)
         return parse(parser, input_args, *args, **options)
 

@@ -10,7 +10,7 @@ import torch
 from fairseq.criterions import FairseqCriterion
 from fairseq.dataclass import FairseqDataclass
 from omegaconf import II
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import metrics
 from ..adapters.batches import BatchLayout, NoiseFunction, encode_in_chunks, split_views, two_views
@@ -23,7 +23,6 @@ from ..functional import check_choice
 from ..metrics import Mean, Statistic
 from ._flags import check_flags, flag, within
 from ._monitor import Monitor
-from ._overridable import OverridableNames, overridable, overridable_method
 
 Values = dict[str, Any]
 
@@ -40,8 +39,13 @@ class CriterionConfig(FairseqDataclass):
     regression_target: Any = II("common.tpu")
     classification_head_name: Any = II("criterion._name")
 
+    def _get_type(self, attribute_name: str) -> Any:
+        """The type that the command line parses."""
+        field = self.__dataclass_fields__[attribute_name]
+        return float if "number" in field.metadata else field.type
 
-class Criterion(OverridableNames, FairseqCriterion):
+
+class Criterion(FairseqCriterion):
     """Subclass this, implement `compute`, and declare what to log in `statistics`.
 
     The base keeps gradients synchronised, ignores dummy batches, and reduces the statistics
@@ -78,6 +82,15 @@ class Criterion(OverridableNames, FairseqCriterion):
         self._speech = SpeechReader()
         if cfg.running_statistics:
             hooks.monitor = Monitor(cfg.running_keys, cfg.running_window, hooks).run
+        hooks.gradients.every = getattr(cfg, "term_gradients_every", 0)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A module would be registered, and then stay hidden behind the method of its name.
+        if name == "step" or (isinstance(value, nn.Module) and name in vars(Criterion)):
+            raise AttributeError(
+                f"{type(self).__name__} sets self.{name}, which is Criterion's own; rename yours"
+            )
+        super().__setattr__(name, value)
 
     def compute(self, model: Model, sample: Sample) -> Values:
         """Return `loss`, summed over the batch, its `sample_size`, and the statistics' values.
@@ -98,12 +111,11 @@ class Criterion(OverridableNames, FairseqCriterion):
         """Call `update`, a whole update of the trainer, and return its result: None if skipped."""
         return update()
 
-    @overridable
+    @property
     def step(self) -> Step:
         """Where in the run this call is."""
         return self._hooks.step
 
-    @overridable_method
     def head(
         self,
         model: Model,
@@ -151,7 +163,6 @@ class Criterion(OverridableNames, FairseqCriterion):
         first, second = self._heads(model, sample, options, self._hooks.on_host, views=2, **how)
         return first, second
 
-    @overridable_method
     def ctc_heads(
         self,
         model: Model,
@@ -162,7 +173,9 @@ class Criterion(OverridableNames, FairseqCriterion):
         same_masks: bool = False,
         mask_factor: float = 1.0,
         layers: Sequence[int] = (),
+        logits: bool | None = False,
         read: Callable[[Any], Any] | None = None,
+        separate: bool = False,
     ) -> list[CtcHead]:
         """Run a CTC model on the batch, for a head per view. They differ by dropout and masks.
 
@@ -172,7 +185,9 @@ class Criterion(OverridableNames, FairseqCriterion):
             same_masks: whether both views have the same frames masked.
             mask_factor: multiplies the model's `mask_prob`.
             layers: those whose outputs are wanted too, counted from 1.
+            logits: as for `head`, but log-probabilities by default.
             read: as for `head`.
+            separate: as for `twin_heads`.
         """
         check_choice("views", str(views), ("1", "2"))
         return self._ctc_reader(
@@ -183,10 +198,11 @@ class Criterion(OverridableNames, FairseqCriterion):
             same_masks=same_masks,
             mask_factor=mask_factor,
             layers=layers,
+            logits=logits,
             read=read,
+            separate=separate,
         )
 
-    @overridable_method
     def encoder_ctc_head(self, model: Model, output: Any, sample: Sample) -> CtcHead:
         """What `model.get_ctc_output` scores, from the `output` of an encoder-decoder."""
         return encoder_ctc_head(model, output, sample)
@@ -223,7 +239,6 @@ class Criterion(OverridableNames, FairseqCriterion):
         """`model(**inputs)`. HuBERT's and wav2vec 2.0's logits are made in far less memory."""
         return self._speech(model, inputs)
 
-    @overridable_method
     def on_host(self, target: Tensor) -> Tensor:
         """`target.cpu()`, but with no wait for the device if it is the batch's own `target`."""
         return self._hooks.on_host(target)
@@ -254,6 +269,9 @@ class Criterion(OverridableNames, FairseqCriterion):
                 # A batch with nothing to learn must still take part in the backward pass.
                 trained = (weight for weight in weights(unwrapped) if weight.requires_grad)
                 loss = loss + sum(weight.flatten()[:0].sum() for weight in islice(trained, 1))
+            hooks.faults.note(values.get("terms"))
+            if callable(parts := values.pop("parts", None)):
+                hooks.gradients.watch(loss, parts)
             return loss
 
         with hooks.call(model):

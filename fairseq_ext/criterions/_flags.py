@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import copy
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -21,8 +22,14 @@ def flag(default: Any, help: str, check: Callable[[str, Any], None] | None = Non
     return dataclasses.field(default=default, metadata={"help": help, "check": check})
 
 
-def number(default: float | None, help: str, check: Callable[[str, Any], None]) -> Any:
-    """A term's flag that takes a number."""
+def number(
+    default: float | None, help: str, check: Callable[[str, Any], None] | None = None
+) -> Any:
+    """A term's number, declared as `Any`.
+
+    If the task or the model has a flag of the same name, fairseq gives us its value too, and that
+    may be of any type. So it is converted and checked only if the term is on.
+    """
     metadata = {"help": help, "check": check, "number": True}
     return dataclasses.field(default=default, metadata=metadata)
 
@@ -57,34 +64,33 @@ class BackendConfig(FairseqDataclass):
     )
 
 
-@dataclasses.dataclass
-class TermConfig(FairseqDataclass):
-    """A term's flags, which are declared as `Any` and checked only by `read_flags`.
-
-    If the task or the model has a flag of the same name, fairseq gives us its value too, and that
-    may be of any type.
-    """
-
-    def _get_type(self, attribute_name: str) -> Any:
-        """The type that the command line parses."""
-        field = self.__dataclass_fields__[attribute_name]
-        return float if "number" in field.metadata else field.type
-
-
 def _spelled(field: dataclasses.Field) -> str:
     return "--" + field.name.replace("_", "-")
 
 
-def _flags(config_class: type) -> list[dataclasses.Field]:
-    return [field for field in dataclasses.fields(config_class) if "help" in field.metadata]
+def own_fields(config: type) -> list[dataclasses.Field]:
+    return [field for field in dataclasses.fields(config) if field.name != "_name"]
 
 
-def check_flags(config_class: type, cfg: Any) -> None:
-    """All but the terms' flags."""
-    terms = (base for base in config_class.__mro__ if TermConfig in base.__bases__)
-    of_terms = {field.name for term in terms for field in _flags(term)}
-    for field in _flags(config_class):
-        if field.name not in of_terms and (check := field.metadata.get("check")):
+def add_flags(config: Any, more: type, *, checked: bool) -> None:
+    """In place: a class that was made on the fly could not be pickled for a spawned rank."""
+    for field in own_fields(more):
+        if field.name not in config.__dataclass_fields__:
+            added: Any = copy.copy(field)
+            added.metadata = field.metadata if checked else {**field.metadata, "check": None}
+            config.__dataclass_fields__[field.name] = added
+            config.__annotations__[field.name] = field.type
+            setattr(config, field.name, _default(field))
+
+
+def _default(field: dataclasses.Field) -> Any:
+    factory = field.default_factory
+    return field.default if factory is dataclasses.MISSING else factory()
+
+
+def check_flags(config: type, cfg: Any) -> None:
+    for field in own_fields(config):
+        if check := field.metadata.get("check"):
             check(_spelled(field), getattr(cfg, field.name))
 
 
@@ -98,21 +104,20 @@ def read_number(name: str, value: Any) -> float:
 def read_flags(term_config: type, cfg: Any) -> Any:
     """A term's own config, checked."""
     values = {}
-    for field in _flags(term_config):
-        value = getattr(cfg, field.name)
-        if value is None:
+    for field in own_fields(term_config):
+        if (value := getattr(cfg, field.name)) is None:
             continue
         name = _spelled(field)
         values[field.name] = read_number(name, value) if "number" in field.metadata else value
-        if check := field.metadata["check"]:
+        if check := field.metadata.get("check"):
             check(name, values[field.name])
     return term_config(**values)
 
 
 def given_flags(term_config: type, criterion_config: type, cfg: Any) -> list[str]:
     """The names of a term's flags that ask for something other than the criterion's default."""
-    defaults = {field.name: field.default for field in dataclasses.fields(criterion_config)}
-    names = (field.name for field in _flags(term_config))
+    defaults = {field.name: _default(field) for field in own_fields(criterion_config)}
+    names = (x.name for x in own_fields(term_config) if not str(x.default).startswith("${"))
     return [name for name in names if getattr(cfg, name) and getattr(cfg, name) != defaults[name]]
 
 
@@ -147,15 +152,6 @@ def _literal(setting: Any) -> Any:
         except (SyntaxError, ValueError):
             return setting.strip("[]{} ")
     return setting
-
-
-def check_switch(name: str, setting: object) -> None:
-    check_choice(name, str(setting).lower(), ("true", "false"))
-
-
-def read_switch(setting: object) -> bool:
-    """For a flag that is on by default: declared as a `bool`, giving it would turn it off."""
-    return str(setting).lower() == "true"
 
 
 def read_names(setting: Any) -> list[str]:

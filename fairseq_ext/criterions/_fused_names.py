@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
-import fairseq.criterions
 from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
 from hydra.core.config_store import ConfigStore
 from torch import nn
@@ -89,14 +88,14 @@ def _fused_class(original: Any) -> type:
     return type(original)(original.__name__, (original,), own)
 
 
-def _is_generated(name: str) -> bool:
+def is_generated(name: str) -> bool:
     return "fuses" in vars(CRITERION_REGISTRY.get(name, object))
 
 
 def add_fused_names() -> None:
     for name, original in list(CRITERION_REGISTRY.items()):
         fused = PREFIX + name
-        if fused in CRITERION_REGISTRY or _is_generated(name):
+        if fused in CRITERION_REGISTRY or is_generated(name):
             continue
         if name in CRITERIONS and name.startswith(PREFIX):
             continue
@@ -106,22 +105,3 @@ def add_fused_names() -> None:
             CRITERION_DATACLASS_REGISTRY[fused], node = config, config()
             node._name = fused
             ConfigStore.instance().store(fused, node, group="criterion", provider="fairseq")
-
-
-def follow_registrations() -> None:
-    register = fairseq.criterions.register_criterion
-
-    @wraps(register)
-    def register_criterion(name: str, *args: Any, **kwargs: Any) -> Callable[[type], type]:
-        def add(cls: type) -> type:
-            if _is_generated(name):  # the user's own comes first
-                del CRITERION_REGISTRY[name]
-                CRITERION_DATACLASS_REGISTRY.pop(name, None)
-            register(name, *args, **kwargs)(cls)
-            add_fused_names()
-            return cls
-
-        return add
-
-    fairseq.criterions.register_criterion = register_criterion
-    add_fused_names()

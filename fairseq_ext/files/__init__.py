@@ -1,4 +1,4 @@
-"""Private. Reading users' files as they are really saved, and writing ours atomically."""
+"""The files that training reads: text as it is really saved, weights, and our manifest."""
 
 MISSING_EXTRA = "this needs Hugging Face's libraries; run: pip install transformers"
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import codecs
 import logging
-import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import charset_normalizer
+import chardet
 
 from . import InputError
 
@@ -17,33 +16,28 @@ logger = logging.getLogger(__name__)
 
 MAX_ROW_CHARACTERS = 1_000_000
 
-_MAX_CHAOS = 0.2  # the library's own default
+_EXAMINED_BYTES = 2**23
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+# Candidates only so that they are not taken for Windows-1252. A guess among them is too unsure.
+_OTHERS = ("mac-roman", "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "cp949", "gb18030", "big5")
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 _FIX = "save it as UTF-8 text, or name its encoding with --encoding"
 
 
 def _encoding_of(path: Path) -> str:
-    """The library's choice. It is not asked about UTF-8, which it takes for others at times."""
-    with path.open(encoding="utf-8", errors="surrogateescape") as file:
-        blocks = filter(_UNDECODED.search, iter(lambda: file.read(2**18), ""))
-        if (first := next(blocks, None)) is None:
-            return "utf_8"
-    unmarked = ["utf_16_le", "utf_16_be"] if "\0" in first else ["cp1252"]
-    best = charset_normalizer.from_path(
-        path,
-        cp_isolation=["utf_32", "utf_16", "utf_8", *unmarked],
-        threshold=math.inf,
-        preemptive_behaviour=False,
-    ).best()
-    if best is None or not (best.bom or best.chaos < _MAX_CHAOS):
-        raise InputError(
-            f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252, or holds NUL "
-            f"characters, as workbooks and archives do; {_FIX}"
-        )
-    if not best.bom and best.encoding != "utf_8":
-        shown = best.encoding.replace("cp", "Windows-").replace("_", "-").replace("utf", "UTF")
-        logger.warning(f"{path} is not UTF-8; reading it as {shown}")
-    return best.encoding
+    with path.open("rb") as file:
+        found = chardet.detect(
+            file.read(_EXAMINED_BYTES + 1),
+            max_bytes=_EXAMINED_BYTES,
+            include_encodings=(*_UNICODE, "cp1252", *_OTHERS),
+            no_match_encoding="utf-8",
+            compat_names=False,
+        )["encoding"]
+    if found == "cp1252":
+        logger.warning(f"{path} is not UTF-8; reading it as Windows-1252")
+    elif found not in (None, *_UNICODE):
+        raise InputError(f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252; {_FIX}")
+    return "utf-8" if found in (None, "ascii") else str(found)
 
 
 class TextFile:
@@ -73,4 +67,6 @@ class TextFile:
                     # Files joined with `cat` have a byte-order mark in the middle too.
                     yield line.lstrip("\ufeff")
             except UnicodeError as error:
-                raise InputError(f"{self.path} is cut short or is not {self.encoding}") from error
+                raise InputError(
+                    f"{self.path} is cut short or is not {self.encoding}; {_FIX}"
+                ) from error

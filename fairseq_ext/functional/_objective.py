@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from ._engine import (
     LOG_PROBS,
     LogProbs,
     Options,
+    RowFunction,
+    RowLoss,
     Terms,
     TwoViewOutput,
     check_range,
@@ -24,6 +26,8 @@ from ._engine import (
 )
 from ._parallel import VocabShard
 
+_TERMS = {"kl", "teacher_kl", "row_losses"}
+
 
 @dataclass(frozen=True)
 class ObjectiveOutput(TwoViewOutput):
@@ -32,22 +36,30 @@ class ObjectiveOutput(TwoViewOutput):
     Attributes:
         kl: the views' symmetric KL; 0 with one view.
         teacher_kl: the scored views' KL from the teachers; 0 with none.
-        kept: how many of the `count` positions drop-worst has left in `loss` and the two KLs.
+        row_losses: one for each `RowLoss`.
+        kept: how many of the `count` positions drop-worst has left in `loss` and those three.
     """
 
     teacher_kl: Tensor
+    row_losses: Tensor
     kept: int
     _rows: Any = field(default=None, repr=False, compare=False)
 
     def nll_by_position(self) -> Tensor:
         """What `nll` adds up, in the target's shape."""
-        positions, nll, _ = self._rows
-        return positions.spread(nll)
+        positions, values, _ = self._rows
+        return positions.spread(values["nll"])
+
+    def weighted(self) -> ObjectiveOutput:
+        """With `position_weight` in the sums of the KLs and the row losses."""
+        positions, values, _ = self._rows
+        names = () if positions.weights is None else values.keys() & _TERMS
+        return replace(self, **{name: (values[name] * positions.weights).sum(-1) for name in names})
 
     def weight_by_position(self) -> Tensor:
         """`position_weight` in the target's shape, or 1; but 0 where it is ignored or dropped."""
-        positions, nll, dropped = self._rows
-        weights = torch.ones_like(nll) if positions.weights is None else positions.weights
+        positions, values, dropped = self._rows
+        weights = torch.ones_like(values["nll"]) if positions.weights is None else positions.weights
         weights = weights if positions.targets.live is None else weights * positions.targets.live
         return positions.spread(weights if dropped is None else weights.index_fill(0, dropped, 0))
 
@@ -60,6 +72,8 @@ def linear_objective(
     *,
     terms: Terms = CROSS_ENTROPY,
     teachers: Sequence[tuple[Tensor, Tensor | LogProbs | None, Tensor | None]] = (),
+    row_losses: Sequence[RowLoss] = (),
+    token_loss: RowFunction | None = None,
     bias: Tensor | None = None,
     drop_worst_ratio: float = 0.0,
     label_smoothing: float = 0.0,
@@ -78,6 +92,7 @@ def linear_objective(
 
         score(view) = (1 - α) × cross-entropy(view) + α T² KL(teacher_T ‖ view_T)
         loss = Σ score over the first `scored_views` + kl_weight × (KL(p‖q) + KL(q‖p))
+               + Σ weight × function(rows) over `row_losses`
 
     Args:
         views: one or two of `[..., D]`. `nll` and `correct` add up over the scored ones.
@@ -85,6 +100,8 @@ def linear_objective(
             caller that has a likelihood of its own.
         teachers: each one's `(hidden, weight, bias)`, of any width. They get no gradient. Several
             stand for the mean of their probabilities at temperature T.
+        token_loss: takes the place of -log p(target) in each scored view's cross-entropy. It is
+            a `RowLoss`'s function, and `rows.logits` are that view's.
         drop_worst_ratio: keep only the `int(n × (1 - ratio))` of the n positions at which the
             first view's cross-entropy is lowest. The others lose all their terms.
 
@@ -107,6 +124,8 @@ def linear_objective(
         backend,
         tile_rows,
         position_weight,
+        token_loss,
+        row_losses,
     )
     check_range("drop_worst_ratio", drop_worst_ratio, 0, 1, open_high=True)
     if isinstance(views, Tensor):
@@ -128,11 +147,10 @@ def linear_objective(
         losses = losses if live is None else losses.where(live, -torch.inf)
         # A stable sort breaks ties the same way on every device.
         dropped = losses.sort(stable=True).indices[len(losses) - positions.count + kept :]
-        for name in values.keys() & {"loss", "kl", "teacher_kl"}:
-            values[name] = values[name].index_fill(0, dropped, 0)
+        for name in values.keys() & {"loss", *_TERMS}:
+            values[name] = values[name].index_fill(-1, dropped, 0)
     fields = reduce(values, positions, reduction, kept)
     nothing = fields["nll"].new_zeros(())
-    rows = (positions, values["nll"], dropped)
-    return ObjectiveOutput(
-        kept=kept, _rows=rows, **{"kl": nothing, "teacher_kl": nothing, **fields}
-    )
+    absent = {"kl": nothing, "teacher_kl": nothing, "row_losses": nothing[None][:0]}
+    reported = {name: value for name, value in values.items() if name != "loss"}
+    return ObjectiveOutput(kept=kept, _rows=(positions, reported, dropped), **{**absent, **fields})

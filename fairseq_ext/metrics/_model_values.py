@@ -86,7 +86,7 @@ class ModelValues(Statistic):
         # Stock logs no `loss_<name>` when there is one term. Other batches may bring more.
         prefix = _TERM if self._mark or len(values["terms"]) > 1 else f"_{_TERM}"
         entries = {prefix + name: term for name, term in values["terms"].items()}
-        for name, value in values["logs"].items():
+        for name, value in values.get("logs", {}).items():
             key = self._own_name(name)
             if key in RESERVED or key in entries:
                 raise ValueError(
@@ -122,9 +122,7 @@ class ModelValues(Statistic):
             elif key.removeprefix("_").startswith(_TERM):
                 name, total = key.removeprefix("_"), totals[key]
                 if not math.isfinite(total):
-                    logger.warning(
-                        f"the model's loss {name.removeprefix(_TERM)!r} is {float(total)}"
-                    )
+                    logger.warning(f"the loss {name.removeprefix(_TERM)!r} is {float(total)}")
                 metrics.log_scalar_sum(f"_{name}", float(total))
         for meters in metrics.get_active_aggregators():
             terms = [key for key in meters if key.startswith(f"_{_TERM}")]

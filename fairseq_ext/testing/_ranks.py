@@ -24,11 +24,11 @@ _SECONDS = 300
 
 
 def _modules(job: Job) -> list[str]:
-    names = [type(part).__module__ for part in (job.task, job.model, job.criterion())]
+    names = [type(part).__module__ for part in (job.task, job.model, *job.criterion().modules())]
     if "__main__" in names:
         raise ValueError(
-            "ranks=2 starts new processes, which cannot import a class from the script that is "
-            "running; move it into a module"
+            "ranks=2 starts new processes, which cannot import a class or a term from the "
+            "script that is running; move it into a module"
         )
     return names
 

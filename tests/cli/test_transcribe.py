@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from examples.speech.run import transcribe_with_transformers
 from fairseq_ext.cli import main
-from fairseq_ext.conversion.import_hf import import_hf
-from fairseq_ext.files.audio import Clip, Recording
-from fairseq_ext.transcription.recogniser import windows
+from fairseq_ext.tools.conversion.import_hf import import_hf
+from fairseq_ext.tools.files.audio import Clip, Recording
+from fairseq_ext.tools.transcription.recogniser import windows
 from tests.support.commands import run, train
 from tests.support.hugging_face import save_tiny_speech
 from tests.support.recognisers import fine_tuning, write_encoder

@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 import torch
 
-from fairseq_ext.criterions._contrastive import ContrastiveConfig, ContrastiveCriterion
+from fairseq_ext.criterions.registered.contrastive import ContrastiveConfig, ContrastiveCriterion
 from tests.support.commands import ROOT, TRANSFORMER, assert_ranks_agree, assert_same_weights, train
 from tests.support.models import assert_same_loss, build
 

@@ -18,7 +18,7 @@ def test_the_teacher_follows_the_student_and_is_not_stored(data, teacher):
     expected = criterion(model, sample)[0]
     assert not criterion.state_dict() and not list(criterion.parameters())
     assert criterion(model.double(), sample)[0].item() == pytest.approx(expected.item(), rel=1e-5)
-    (frozen,) = criterion.terms["distill"].teacher.models(model)
+    (frozen,) = criterion._teacher.models(model)
     assert next(frozen.parameters()).dtype == torch.float64
 
 

@@ -4,7 +4,7 @@ from scipy.stats import pearsonr, spearmanr
 from sklearn import metrics
 
 from fairseq_ext import predict
-from fairseq_ext.classification.prepare import prepare
+from fairseq_ext.tools.classification.prepare import prepare
 from tests.criterions.test_r3f import observed
 from tests.support.commands import assert_ranks_agree, assert_same_weights
 from tests.support.models import assert_same_loss, build, logged

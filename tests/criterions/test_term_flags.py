@@ -94,7 +94,7 @@ def test_a_presets_terms_are_defaults_that_can_be_replaced(data, teacher, name, 
 def test_a_teacher_whose_name_has_a_colon(data, teacher, tmp_path):
     path = shutil.copy(teacher, tmp_path / "at 12:00.pt")
     _, model, criterion, _ = build(data, f"{FUSED} --loss-terms distill --teacher-path '{path}'")
-    assert len(criterion.terms["distill"].teacher.models(model)) == 1
+    assert len(criterion._teacher.models(model)) == 1
 
 
 def test_a_classifiers_teacher_must_be_one_of_the_same_labels(data, tables, tmp_path):

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from fairseq import checkpoint_utils
 
-from fairseq_ext.classification.prepare import prepare
 from fairseq_ext.criterions import Noise, Step
+from fairseq_ext.tools.classification.prepare import prepare
 from tests.support.catalogue import JOBS
 from tests.support.commands import TRANSFORMER, train
 from tests.support.models import MASKED_LM, SPEECH, build, folder_for, gradients, logged

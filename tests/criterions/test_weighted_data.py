@@ -10,8 +10,8 @@ import pytest
 import torch
 from fairseq import options, tasks
 
-from fairseq_ext.classification.prepare import prepare
 from fairseq_ext.compat import SWITCH
+from fairseq_ext.tools.classification.prepare import prepare
 from tests.support import models
 from tests.support.catalogue import JOBS
 from tests.support.commands import (

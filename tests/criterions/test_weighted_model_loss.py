@@ -2,8 +2,7 @@ import pytest
 import torch
 import yaml
 
-from fairseq_ext.criterions._flags import read_names
-from fairseq_ext.criterions.terms.loss_weights import LossWeights
+from fairseq_ext.criterions import TermWeights, read_names
 from tests.support.commands import (
     ROOT,
     TRANSFORMER,
@@ -101,7 +100,7 @@ def test_terms_and_keys_that_come_and_go(data, tmp_path, backend):
 
 def test_a_non_finite_term_is_named(data, tmp_path):
     log = weighted(data, tmp_path, "--script nan", check=False).log
-    assert "FloatingPointError: the model's loss 'rare' is nan; gradients" in log
+    assert "FloatingPointError: the loss 'rare' is nan; gradients" in log
 
 
 @pytest.mark.parametrize(
@@ -120,20 +119,22 @@ def test_a_non_finite_term_is_named(data, tmp_path):
 )
 def test_bad_weights_are_named(weights, ramps, message):
     with pytest.raises(ValueError, match=message):
-        LossWeights(weights, ramps).check_names({"ce": torch.ones(()), "kl": torch.ones(())})
+        read = TermWeights(weights, ramps)
+        read.check_others()
+        read.weigh({"ce": torch.ones(()), "kl": torch.ones(())}, 0)
 
 
 def test_a_weight_for_no_term_is_warned_about_once(caplog):
-    weights = LossWeights("ce=1,kl=1,kll=2", None)
+    weights = TermWeights("ce=1,kl=1,kll=2", None)
     for _ in range(2):
-        weights.check_names({"ce": 1.0, "kl": 1.0})
+        weights.weigh({"ce": 1.0, "kl": 1.0}, 0)
     assert caplog.text.count("Is it a typo for 'kl'?") == 1
 
 
 def test_spellings():
     assert read_names("a, b") == read_names("['a','b']") == read_names(["a", "b"]) == ["a", "b"]
-    weights = LossWeights("{'kl': 2}", {"kl": "10..20"})
-    assert [weights.ramped("kl", update) for update in (0, 10, 15, 20, 99)] == [0, 0, 1, 2, 2]
+    weights = TermWeights("{'kl': 2}", {"kl": "10..20"})
+    assert [weights.at("kl", update) for update in (0, 10, 15, 20, 99)] == [0, 0, 1, 2, 2]
 
 
 def test_the_keys_of_fairseqs_main_branch(data, tmp_path):

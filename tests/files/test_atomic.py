@@ -1,7 +1,7 @@
 import pytest
 
 from fairseq_ext.files import InputError
-from fairseq_ext.files.atomic import atomic_file, atomic_folder
+from fairseq_ext.tools.files.atomic import atomic_file, atomic_folder
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):

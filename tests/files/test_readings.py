@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fairseq_ext.files import InputError
-from fairseq_ext.files.columns import Columns
+from fairseq_ext.tools.files.columns import Columns
 from tests.files.test_table import read, written
 
 

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fairseq_ext.files import InputError
-from fairseq_ext.files.columns import Columns
-from fairseq_ext.files.predictions import json_line, tsv_line
-from fairseq_ext.files.table import Reading, Table
+from fairseq_ext.tools.files.columns import Columns
+from fairseq_ext.tools.files.predictions import json_line, tsv_line
+from fairseq_ext.tools.files.table import Reading, Table
 
 ROWS = [
     ("café, crème; 5 €", "007"),

@@ -37,8 +37,8 @@ def test_another_code_page_is_asked_for_not_guessed(tmp_path, text, encoding):
     [
         ("é\n".encode() + "é\n".encode("cp1252"), "is not text in"),
         (b"\xef\xbb\xbfa line\nand a second\0\n", "line 2: holds a NUL"),
-        (gzip.compress(b"text,label\n" * 9, mtime=0), "is not text in"),
-        ("abc".encode("utf-16")[:-1], "is not text in"),
+        (gzip.compress(b"text,label\n" * 9, mtime=0), "line 1: holds a NUL, or is not utf-8"),
+        ("abc".encode("utf-16")[:-1], "is cut short or is not utf-16"),
         (b"a\n" + b"x" * (MAX_ROW_CHARACTERS + 1), "line 2: longer than the limit"),
     ],
     ids=["mixed", "nul", "gzip", "cut", "long"],
@@ -49,14 +49,27 @@ def test_bad_files_are_named(tmp_path, content, message):
 
 
 @pytest.mark.parametrize(
-    "text", ["text,label\na a ,ñ日", "a€ña한\n ,x,;a\t\n€|", "\x1b[0m\x07ab\n"]
+    "text",
+    [
+        "text,label\na a ,ñ日",
+        "a€ña한\n ,x,;a\t\n€|",
+        "\x1b[0m\x07ab\n",
+        "GIF89a,x\n",
+        "a",
+        "a +AGE- b\n",
+    ],
 )
 def test_utf8_is_never_taken_for_anything_else(tmp_path, text, caplog):
     assert read(tmp_path, text.encode()) == text and not caplog.text
 
 
+def test_a_late_character_settles_the_encoding(tmp_path):
+    text = "how do I top up my card?\n" * 100_000 + "it costs £5 at the café\n"
+    assert read(tmp_path, text.encode("cp1252")) == read(tmp_path, text.encode()) == text
+
+
 def test_a_utf8_file_is_never_held_whole(tmp_path):
-    (tmp_path / "file").write_text(TEXT * 500_000, encoding="utf-8")
+    (tmp_path / "file").write_text(TEXT * 1_500_000, encoding="utf-8")
     tracemalloc.start()
     TextFile(tmp_path / "file")
     peak = tracemalloc.get_traced_memory()[1]

@@ -40,18 +40,11 @@ def test_outside_the_trainer_the_count_is_the_models(data):
     assert criterion.step.group is None and not criterion.step.is_dummy_batch
 
 
-@pytest.mark.parametrize("own", [3, nn.Linear(1, 1), nn.Parameter(torch.ones(1))])
-def test_a_subclass_keeps_a_step_of_its_own(data, own):
-    task, model, _, sample = build(data, TRANSFORMER)
-
-    class Mine(Criterion):
-        def compute(self, model, sample):
-            return {"loss": model(**sample["net_input"])[0].sum(), "sample_size": 1}
-
-    criterion = Mine(CriterionConfig(), task)
-    criterion.step = own
-    criterion(model, sample)
-    assert criterion.step is own
+@pytest.mark.parametrize(("name", "own"), [("step", 3), ("head", nn.Linear(1, 1))])
+def test_a_subclass_that_takes_a_name_of_the_base_is_told(data, name, own):
+    criterion = Criterion(CriterionConfig(), build(data, TRANSFORMER).task)
+    with pytest.raises(AttributeError, match=f"sets self.{name}, which is Criterion's own"):
+        setattr(criterion, name, own)
 
 
 def call_without_net_input():

@@ -8,8 +8,8 @@ import pytest
 import torch
 from fairseq.checkpoint_utils import load_checkpoint_to_cpu
 
-from fairseq_ext.classification.prepare import prepare
 from fairseq_ext.compat import SWITCH
+from fairseq_ext.tools.classification.prepare import prepare
 from tests.support import faults
 from tests.support.commands import DECODER, ENCODER, assert_same_weights, train
 from tests.support.tables import train_classifier, write_csv

@@ -3,4 +3,5 @@
 # ruff: noqa: F401
 from .ctc import CtcHead, CtcReader, encoder_ctc_head
 from .finder import NO_PROJECTION, HeadFinder
-from .reader import Head, HeadOptions, HeadReader
+from .head import Head
+from .reader import HeadOptions, HeadReader

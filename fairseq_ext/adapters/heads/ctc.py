@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from ...functional import LOG_PROBS, LogProbs
 from ..batches import BatchLayout, Inputs, NoiseFunction, as_they_are, split_views, two_views
 from ..model import KEPT_LAYERS, framing, masking_times, reading_layers
-from .output_layer import OutputLayerReader, Wanted
+from .head import Head, at_places
+from .output_layer import OutputLayerReader, ScoreOptions
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +32,8 @@ class CtcHead:
     """A batch after a CTC model's forward pass. It suits `functional.linear_ctc_loss` as it is.
 
     Attributes:
-        features: `[B, T, D]`, the projection's input; or log-probabilities if it is not fused.
-        weight: `[V, D]`, or else `functional.LOG_PROBS`.
+        features: `[B, T, D]`, the projection's input; or the model's scores if it is not fused.
+        weight: `[V, D]`; or else `functional.LOG_PROBS`, or None for logits.
         bias: `[V]` or None.
         lengths: `[B]` on the CPU, each utterance's frames.
         layers: what stands for `features` at each intermediate layer that was asked for.
@@ -41,12 +42,20 @@ class CtcHead:
     """
 
     features: Tensor
-    weight: Tensor | LogProbs
+    weight: Tensor | LogProbs | None
     bias: Tensor | None
     lengths: Tensor
     layers: Sequence[Tensor] = ()
     output: Any = None
     reading: Any = None
+
+    def frames(self) -> Head:
+        """With each unpadded frame as a position, which has no target."""
+        live = torch.arange(self.features.shape[1], device="cpu") < self.lengths[:, None]
+        clip, frame = live.nonzero().to(self.features.device, non_blocking=True).unbind(1)
+        select = partial(at_places, self.features.shape[:2], clip, frame)
+        features, count = self.features[clip, frame], len(clip)
+        return Head(features, self.weight, self.bias, None, count, self.output, _select=select)
 
     def scores(self) -> Iterator[Tensor]:
         """Each utterance's `[frames, V]` logits or log-probabilities, with no gradient."""
@@ -118,7 +127,9 @@ class CtcReader:
         same_masks: bool = False,
         mask_factor: float = 1.0,
         layers: Sequence[int] = (),
+        logits: bool | None = False,
         read: Callable[[Any], Any] | None = None,
+        separate: bool = False,
     ) -> list[CtcHead]:
         net_input = sample["net_input"]
         if "prev_output_tokens" in net_input:
@@ -128,15 +139,15 @@ class CtcReader:
             )
         inputs = [as_they_are(net_input)]
         if views == 2:
-            how = {"separate": read is not None, "same_masks": same_masks}
+            how = {"separate": separate or read is not None, "same_masks": same_masks}
             inputs = two_views(model, net_input, len(sample["target"]), self._layout, noise, **how)
         with masking_times(model, mask_factor):
             heads = [
-                self._run(model, sample, one, layers, own_read)
+                self._run(model, sample, one, layers, logits, own_read)
                 for one, own_read in zip(inputs, (read, None), strict=False)
             ]
-        if any(head.weight is LOG_PROBS for head in heads):
-            heads = [head if head.weight is LOG_PROBS else _unfused(head) for head in heads]
+        if plain := next((x for x in heads if not isinstance(x.weight, Tensor)), None):
+            heads = [_unfused(x, plain) if isinstance(x.weight, Tensor) else x for x in heads]
         return heads if len(heads) == views else _split(heads[0])
 
     def _run(
@@ -145,6 +156,7 @@ class CtcReader:
         sample: Mapping[str, Any],
         inputs: Inputs,
         layers: Sequence[int],
+        logits: bool | None,
         read: Callable[[Any], Any] | None,
     ) -> CtcHead:
         classes = len(self._task.target_dictionary)
@@ -158,9 +170,11 @@ class CtcReader:
                 yield net_input
 
         # Lower layers are scored by the last one's weight, so nothing may be folded into it.
-        wanted = Wanted(False, False, read, partial(_log_probs, model), unchanged=bool(layers))
+        options = ScoreOptions(
+            False, logits, read, partial(_log_probs, model), unchanged=bool(layers)
+        )
         fuse = classes >= FEWEST_FUSED_CLASSES
-        run = self._output_layer(model, sample, watched, wanted, fuse=fuse)
+        run = self._output_layer(model, sample, watched, options, fuse=fuse)
         lengths = _lengths(model, given, run.output, run.features)
         if run.features.dim() != 3 or run.features.shape[1] != len(lengths):
             raise ValueError(
@@ -178,16 +192,17 @@ class CtcReader:
             outputs = ({**run.output, "encoder_out": projection(state)} for state in states)
             states = [_log_probs(model, output) for output in outputs]
         features, *states = (x.transpose(0, 1) for x in (run.features, *states))
-        assert run.weight is not None
         return CtcHead(features, run.weight, run.bias, lengths, states, run.output, run.reading)
 
 
-def _unfused(head: CtcHead) -> CtcHead:
+def _unfused(head: CtcHead, like: CtcHead) -> CtcHead:
     """Both views must be of one kind, and the model may have built only one's logits."""
     assert isinstance(head.weight, Tensor)
     logits = (F.linear(x, head.weight, head.bias) for x in (head.features, *head.layers))
-    features, *layers = (x.float().log_softmax(-1) for x in logits)
-    return replace(head, features=features, weight=LOG_PROBS, bias=None, layers=layers)
+    features, *layers = (
+        x.float().log_softmax(-1) if like.weight is LOG_PROBS else x for x in logits
+    )
+    return replace(head, features=features, weight=like.weight, bias=None, layers=layers)
 
 
 def _is_plain_linear(module: Any) -> bool:

@@ -17,7 +17,9 @@ from .finder import HeadFinder
 from .softmax_watch import SoftmaxWatch
 
 
-class Pass(NamedTuple):
+class Scores(NamedTuple):
+    """What one pass of the model gives. The fields are those of a `Head`."""
+
     features: Tensor
     weight: Tensor | LogProbs | None
     bias: Tensor | None
@@ -26,7 +28,7 @@ class Pass(NamedTuple):
     reading: Any
 
 
-class Wanted(NamedTuple):
+class ScoreOptions(NamedTuple):
     first_output: bool
     """Score the model's first output, as `masked_lm` does, and not its log-probabilities."""
     logits: bool | None
@@ -49,11 +51,11 @@ class OutputLayerReader:
         self._finder = HeadFinder(task)
 
     def __call__(
-        self, model: Any, sample: Any, inputs: Inputs, wanted: Wanted, *, fuse: bool = True
-    ) -> Pass:
+        self, model: Any, sample: Any, inputs: Inputs, options: ScoreOptions, *, fuse: bool = True
+    ) -> Scores:
         finder = self._finder
         if fuse and hasattr(model, "fused_head"):
-            if declared := self._declared(model, sample, inputs, wanted):
+            if declared := self._declared(model, sample, inputs, options):
                 return declared
             finder.report(model, "its fused_head method returns None")
             fuse = False
@@ -61,30 +63,32 @@ class OutputLayerReader:
         with finder.deferring(model) if fuse else nullcontext([]) as deferrals:
             with inputs() as net_input:
                 output = model(**net_input)
-            with nullcontext() if wanted.first_output or wanted.logits is False else watch:
-                scores = output[0] if wanted.first_output else _log_probs(model, output, wanted)
-            rest = output, model.get_targets(sample, output), wanted.read and wanted.read(output)
-        behind = projection_behind(scores, wanted.unchanged, not wanted.first_output)
+            with nullcontext() if options.first_output or options.logits is False else watch:
+                scores = output[0] if options.first_output else _log_probs(model, output, options)
+            rest = output, model.get_targets(sample, output), options.read and options.read(output)
+        behind = projection_behind(scores, options.unchanged, not options.first_output)
         outcomes = finder.outcomes(model, deferrals) if fuse else []
         if behind:
             finder.report(model, None)
-            return Pass(behind.views[0], behind.weight, behind.bias, *rest)
+            return Scores(behind.views[0], behind.weight, behind.bias, *rest)
         if outcomes:
             obstacle = next(filter(None, outcomes), "its scores are no log-softmax of its logits")
             is_adaptive = getattr(getattr(model, "decoder", None), "adaptive_softmax", None)
             finder.report(model, "the model uses an adaptive softmax" if is_adaptive else obstacle)
-        logits = scores if wanted.first_output else watch.logits_of(scores)
-        if logits is None and wanted.logits:
+        logits = scores if options.first_output else watch.logits_of(scores)
+        if logits is None and options.logits:
             raise ValueError(
                 f"the criterion asks for logits, but {type(model).__name__} normalises in its own "
                 "way, with no log-softmax at the end; leave out logits=True, and score its "
                 "log-probabilities"
             )
         if logits is None:
-            return Pass(built(scores, "the criterion"), LOG_PROBS, None, *rest)
-        return Pass(built(logits, "the criterion"), None, None, *rest)
+            return Scores(built(scores, "the criterion"), LOG_PROBS, None, *rest)
+        return Scores(built(logits, "the criterion"), None, None, *rest)
 
-    def _declared(self, model: Any, sample: Any, inputs: Inputs, wanted: Wanted) -> Pass | None:
+    def _declared(
+        self, model: Any, sample: Any, inputs: Inputs, options: ScoreOptions
+    ) -> Scores | None:
         try:
             with inputs() as net_input:
                 if (declared := model.fused_head(**net_input)) is None:
@@ -99,13 +103,13 @@ class OutputLayerReader:
         features, weight, bias, *extra = declared
         output = (borrowed_linear(features, weight, bias), *(extra or [None]))
         self._finder.report(model, None)
-        reading = wanted.read and wanted.read(output)
-        return Pass(features, weight, bias, output, model.get_targets(sample, output), reading)
+        reading = options.read and options.read(output)
+        return Scores(features, weight, bias, output, model.get_targets(sample, output), reading)
 
 
-def _log_probs(model: Any, output: Any, wanted: Wanted) -> Tensor:
-    if wanted.normalize:
-        return wanted.normalize(output)
+def _log_probs(model: Any, output: Any, options: ScoreOptions) -> Tensor:
+    if options.normalize:
+        return options.normalize(output)
     adaptive: Any = getattr(getattr(model, "decoder", None), "adaptive_softmax", None)
     with ExitStack() as hooks:
         if hasattr(adaptive, "lsm"):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -13,51 +12,13 @@ import torch.nn.functional as F
 from fairseq.models import BaseFairseqModel, FairseqEncoderModel
 from torch import Tensor
 
-from ...functional import LOG_PROBS, LogProbs
+from ...functional import LOG_PROBS
 from ..batches import BatchLayout, NoiseFunction, as_they_are, split_views, two_views
 from ..model import class_names_of, mismatch, refuse_if_unsuited, uncompiled
-from .output_layer import OutputLayerReader, Pass, Wanted
+from .head import Head, after_prefix, at_places
+from .output_layer import OutputLayerReader, ScoreOptions, Scores
 
 _MASKED_TASKS = {"MaskedLMTask", "MultiLingualMaskedLMTask"}
-
-
-@dataclass(frozen=True)
-class Head:
-    """A batch after the model's forward pass. It suits any `functional.linear_*` loss as it is.
-
-    Attributes:
-        features: `[..., D]`, what the projection would be given.
-        weight: `[V, D]`. If the head is not fused, `features` are already the model's scores, and
-            this says which kind: `functional.LOG_PROBS`, or None for logits.
-        bias: `[V]` or None.
-        target: `[...]`, with the padding index wherever a position is not to be scored.
-        ntokens: how many positions are scored.
-        output: what the model returned. If the head is fused, the logits in it are deferred.
-        reading: what `read` made of the first view's output, if it was given.
-        host_target: `target` on the CPU, which spares a `linear_*` loss its wait for a GPU.
-    """
-
-    features: Tensor
-    weight: Tensor | LogProbs | None
-    bias: Tensor | None
-    target: Tensor
-    ntokens: int
-    output: Any
-    reading: Any = None
-    host_target: Any = None
-    _sentences: Callable[[], Tensor] | None = None
-
-    @property
-    def vocab_size(self) -> int:
-        return len(self.weight) if isinstance(self.weight, Tensor) else self.features.shape[-1]
-
-    def per_position(self, values: Tensor) -> Tensor:
-        """From one value per sentence to one that broadcasts against `target`."""
-        if self._sentences is not None:
-            return values[self._sentences()]
-        if self.target.dim() == 1:  # a model may flatten its targets
-            return values.repeat_interleave(len(self.target) // len(values))
-        return values.view(-1, *[1] * (self.target.dim() - 1))
 
 
 @cache
@@ -98,7 +59,7 @@ def _split_masked_views(features: Tensor, mask: Tensor, index: Tensor) -> tuple[
     return features[first], features[first + counts[sentence]]
 
 
-def _unfused(fused: Pass, like: Pass) -> Pass:
+def _unfused(fused: Scores, like: Scores) -> Scores:
     """Both views must be of one kind, and the model may have built only one's logits."""
     assert isinstance(fused.weight, Tensor)
     scores = F.linear(fused.features, fused.weight, fused.bias)
@@ -155,7 +116,7 @@ class HeadReader:
             inputs = two_views(model, net_input, len(sample["target"]), self._layout, noise, **how)
         first_output = options.masked_lm or (masked_lm and _lacks_probabilities(model))
         passes = [
-            self._output_layer(model, sample, one, Wanted(first_output, options.logits, read))
+            self._output_layer(model, sample, one, ScoreOptions(first_output, options.logits, read))
             for one, read in zip(inputs, (options.read, None), strict=False)
         ]
         if plain := next((x for x in passes if not isinstance(x.weight, Tensor)), None):
@@ -163,12 +124,12 @@ class HeadReader:
 
         first, doubled = passes[0], len(passes) < views
         features, target = [one.features for one in passes], first.target
-        host, sentence_of = on_host(target), None
+        host, grid = on_host(target), sample.get("target", target).shape
         rows = first.features.shape[:-1].numel() // (1 + doubled)
         if mask is not None and index is not None and features[0].dim() == 2 and rows == len(index):
             features = list(_split_masked_views(features[0], mask, index)) if doubled else features
             target, host, ntokens = target.flatten()[index], host.flatten()[host_index], len(index)
-            sentence_of = partial(torch.floor_divide, index, mask.shape[-1])
+            select = partial(at_places, grid, index // mask.shape[-1], index % mask.shape[-1])
         elif rows != target.numel():
             raise mismatch(model, tuple(features[0].shape[:-1]), tuple(target.shape))
         else:
@@ -177,6 +138,7 @@ class HeadReader:
             features = [view.reshape(*target.shape, view.shape[-1]) for view in features]
             if prefix:
                 *features, target, host = (x[:, prefix:] for x in (*features, target, host))
+            select = partial(after_prefix, grid, prefix, target.shape)
             counted = prefix or masked_lm
             ntokens = int((host != self._padding_idx).sum()) if counted else sample["ntokens"]
         return [
@@ -189,7 +151,7 @@ class HeadReader:
                 one.output,
                 first.reading,
                 host,
-                sentence_of,
+                select,
             )
             for view, one in zip(features, (first, passes[-1]), strict=False)
         ]

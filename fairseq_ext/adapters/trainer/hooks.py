@@ -22,12 +22,14 @@ from fairseq.trainer import Trainer
 from torch import nn
 
 from ...compat.checkpoints import editing_loaded
-from ..model import match_units, store_hubert_encoder, uncompiled, unwrap
+from ..model import has_checkpointed_layers, match_units, store_hubert_encoder, uncompiled, unwrap
 from . import data_parallel, preflight
 from .host_copies import HostCopies
 from .progress import Progress
 from .step import Step
 from .stored import StoredState
+from .term_faults import TermFaults
+from .term_gradients import TermGradients
 
 logger = logging.getLogger(__name__)
 
@@ -81,6 +83,7 @@ class TrainerHooks:
         self.step, self.stored, self.progress = Step(), StoredState(), Progress()
         self.statistics, self.on_host = statistics, HostCopies()
         self.monitor: Callable[[Trainer, Callable[[], Output | None]], Output | None] | None = None
+        self.gradients, self.faults = TermGradients(), TermFaults()
         self.bypasses_ddp = False
         self.in_step = False
         self._names: dict[nn.Module, str] = {}
@@ -110,8 +113,11 @@ class TrainerHooks:
         self.stored.describe(trainer.task)
         parts = _our_criterions(trainer)
         for part in parts:
+            self.gradients.every = self.gradients.every or vars(part)["_hooks"].gradients.every
             vars(part)["_hooks"] = self
-        if any(part.dynamic_graph for part in parts):
+        self.gradients.refuse_if_unsuited(trainer)
+        more_backward_passes = self.gradients.every and has_checkpointed_layers(model)
+        if more_backward_passes or any(part.dynamic_graph for part in parts):
             self.bypasses_ddp = data_parallel.allow_dynamic_graph(trainer)
         if trainer.is_fsdp:
             vars(trainer).setdefault("_amp_retries", 0)  # fairseq sets it for other back ends only
@@ -160,7 +166,9 @@ class TrainerHooks:
         update = partial(original, trainer, samples, *args, **kwargs)
         if self.monitor is not None:
             update = partial(self.monitor, trainer, update)
+        update = partial(self.faults.around_update, update)
         update = partial(trainer.get_criterion().around_update, update)
+        self.gradients.begin_update(trainer)
         with (
             self._stepping(trainer, samples),
             self.stored.streams.updating(samples),
@@ -209,6 +217,7 @@ class TrainerHooks:
             ) from error
         # The trainer is about to zero the gradients of the earlier micro-batches too.
         self._lost, self._failures = micro_batch - self._failures, self._failures + 1
+        self.gradients.drop()
 
     def sync(
         self,
@@ -243,6 +252,13 @@ class TrainerHooks:
             # The one way in which the trainer leaves an update out. The loss scale stays as it is.
             raise OverflowError("or rather none is left, since every rank ran out of memory")
         return original(*args, **kwargs)
+
+    def log_update(
+        self, original: Original, trainer: Trainer, outputs: Any, size: Any, *args: Any, **more: Any
+    ) -> Any:
+        if self._samples:
+            self.gradients.log(trainer, size)
+        return original(trainer, outputs, size, *args, **more)
 
     def consolidate_optimizer(self, original: Original, trainer: Trainer) -> None:
         error = sys.exc_info()[1]

@@ -119,6 +119,7 @@ PATCHES = (
         _to(TrainerHooks.clip_grad_norm),
         "leaves out an update in which every rank ran out of memory",
     ),
+    Patch(Trainer, "_reduce_and_log_stats", _to(TrainerHooks.log_update), "logs gnorm_<term>"),
     Patch(
         Trainer,
         "consolidate_optimizer",

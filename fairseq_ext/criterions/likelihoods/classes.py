@@ -1,19 +1,35 @@
 """A class, or some numbers, per sentence, with the task's metrics."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Optional
 
 import torch
 from torch import Tensor
 
-from ...functional import Terms, cross_entropy, linear_objective
+from ...functional import cross_entropy
 from ...metrics import Average, ConfusionMatrix, Correlation, Mean, RankCorrelation, Statistic
-from .. import Model, Sample, Task, class_names
-from .._flags import SmoothingConfig, flag, number, read_numbers, within
-from ..terms import Passes, Values, Views
-from .likelihood import Likelihood, LikelihoodConfig, with_terms
+from .. import (
+    Batch,
+    FusedLoss,
+    Head,
+    Likelihood,
+    LikelihoodConfig,
+    Model,
+    Plan,
+    Sample,
+    SmoothingConfig,
+    Task,
+    Total,
+    Values,
+    ViewsKL,
+    class_names,
+    flag,
+    number,
+    read_numbers,
+    within,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +41,7 @@ _FOR_CLASSES = (
 
 @dataclass
 class ClassesConfig(LikelihoodConfig, SmoothingConfig):
-    r3f_lambda: Any = number(1.0, "weight of the KL term; 0 turns it off", within())
+    r3f_lambda: Any = number(1.0, "weight of the KL term; 0 turns it off")
     classification_head_name: str = flag("sentence_classification_head", "the head to train")
     regression_target: bool = flag(False, "predict numbers instead of classes")
     class_weights: Any = flag(None, "weights by label, as in spam=3,ham=1, or 'balanced'")
@@ -44,7 +60,7 @@ def _statistics(cfg: Any) -> tuple[Statistic, ...]:
     if cfg.report_pearson_and_spearman:
         glue += [RankCorrelation("spearman", scale=100, optional=True)]
         glue += [Average("pearson_and_spearman", of=("pearson", "spearman"))]
-    return with_terms(
+    return (
         Mean("loss", bits=True),
         Mean("mse", per="targets", digits=6, optional=True),
         ConfusionMatrix("classes", mcc_scale=100 if cfg.report_mcc else 1, optional=True),
@@ -68,26 +84,31 @@ def _class_weights(setting: Any, task: Task, names: Any) -> Tensor:
     return weights
 
 
-def _weighted_sum(losses: Tensor, weights: Tensor | None) -> Tensor:
-    """The rows of `losses` are the sentences, once for each view."""
-    if weights is None:
-        return losses.sum()
-    return (losses.unflatten(0, (-1, len(weights))).movedim(1, -1) * weights).sum()
-
-
-def _squared_differences(views: Views, teachers: Sequence[Tensor], terms: Terms) -> Values:
-    """They stand in for the KLs, as those of Gaussians of one variance would."""
-    scores = views.scores
-    apart = (scores[0] - scores[-1]).square()
-    loss, teacher_kl = terms.kl_weight * _weighted_sum(apart, views.weights), apart.new_zeros(())
-    if teachers:
-        mean = torch.stack(list(teachers)).mean(0)
-        off = torch.cat([view - mean for view in scores[: terms.scored_views]]).square()
-        loss, teacher_kl = (
-            loss + terms.teacher_weight * _weighted_sum(off, views.weights),
-            off.sum(),
+def _checked_labels(target: Tensor, sentences: int) -> Tensor:
+    """`target` is on the host, where it is checked with no wait."""
+    if target.numel() != sentences or (target < 0).any():
+        raise ValueError(
+            "each row needs exactly one label that occurs in the training data; "
+            "`fairseq-ext prepare` checks this, and keeps labels with spaces whole"
         )
-    return {"loss": loss, "kl": apart.sum(), "teacher_kl": teacher_kl}
+    return target.flatten()
+
+
+def _by_sentence(batch: Batch, losses: Tensor) -> Tensor:
+    """The rows of `losses` are the sentences, once for each scored view."""
+    sentences = len(batch.heads[0].features)
+    return losses.unflatten(0, (-1, sentences)).transpose(0, 1).flatten(1).sum(1)
+
+
+def _squared_difference(batch: Batch, loss: FusedLoss) -> Total:
+    """It stands in for a KL, as that of Gaussians of one variance would."""
+    if isinstance(loss, ViewsKL):
+        gaps = batch.heads[0].features - batch.heads[1].features
+    else:
+        mean = torch.stack([teacher.features for teacher in batch.teachers]).mean(0)
+        gaps = torch.cat([head.features - mean for head in batch.scored])
+    weighted, plain = batch.total(_by_sentence(batch, gaps.square()))
+    return Total(loss.weight * weighted, plain)
 
 
 class Classes(Likelihood):
@@ -97,15 +118,12 @@ class Classes(Likelihood):
     def __init__(self, cfg: ClassesConfig, task: Task) -> None:
         if not hasattr(task, "label_dictionary"):
             raise ValueError("--criterion sentence_prediction_r3f needs --task sentence_prediction")
+        added = [one for one in self.statistics if one not in Classes.statistics]
+        self.statistics = (*_statistics(cfg), *added)
+        self.scores = "numbers" if cfg.regression_target else "classes"
         super().__init__(cfg, task)
-        if cfg.report_mcc or cfg.report_acc_and_f1 or cfg.report_pearson_and_spearman:
-            added = [one for one in self.statistics if one not in Classes.statistics]
-            self.statistics = (*_statistics(cfg), *added)
         if cfg.regression_target:
-            given = [name for name in _FOR_CLASSES if getattr(cfg, name)]
-            if "distill" in self.terms and self.terms["distill"].cfg.distill_temperature != 1:
-                given.append("distill_temperature")
-            for name in given:
+            for name in (name for name in _FOR_CLASSES if getattr(cfg, name)):
                 raise ValueError(
                     f"--{name.replace('_', '-')} is for classes; leave it out with "
                     "--regression-target"
@@ -122,51 +140,58 @@ class Classes(Likelihood):
         elif cfg.report_acc_and_f1:
             raise ValueError("--report-acc-and-f1 needs two classes, or a --positive-label")
 
-    def run(self, model: Model, sample: Sample, passes: Passes) -> Views:
+    def run(self, plan: Plan) -> Batch:
+        model, sample, outputs = plan.model, plan.sample, []
         self._check_model(model)
-        outputs = []
 
         def logits(net_input: Sample) -> Tensor:
             outputs.append(self._forward(model, net_input))
             return outputs[-1][0].float()
 
-        if passes.views == 1:
-            scores: Sequence[Tensor] = [logits(sample["net_input"])]
+        if plan.views == 1:
+            views: tuple[Tensor, ...] = (logits(sample["net_input"]),)
         else:
             # R3F's authors cut the noised pass off from a classifier's embeddings.
-            how: Any = {"noise": passes.noise, "detach": True, "separate": passes.read is not None}
-            scores = self.twin_outputs(model, sample, logits, **how)
-        return Views(scores, outputs[0], passes.read and passes.read(outputs[0]))
+            how: Any = {"detach": True, "separate": plan.separate or plan.read is not None}
+            views = self.twin_outputs(model, sample, logits, noise=plan.noise, **how)
+        target, host = model.get_targets(sample, [views[0]]), None
+        if self.scores == "classes":
+            target, host = target.flatten(), _checked_labels(self.on_host(target), len(views[0]))
+        reading = plan.read and plan.read(outputs[0])
+        heads = [
+            Head(view, None, None, target, target.numel(), output, reading, host)
+            for view, output in zip(views, (outputs[0], outputs[-1]), strict=False)
+        ]
+        return Batch(plan, heads)
 
-    def run_teacher(self, teacher: Model, sample: Sample) -> Tensor:
-        return self._forward(teacher, sample["net_input"])[0].float()
+    def run_teacher(self, teacher: Model, plan: Plan) -> Head:
+        logits = self._forward(teacher, plan.sample["net_input"])[0].float()
+        return Head(logits, None, None, None, len(logits), None)
 
-    def score(
-        self,
-        model: Model,
-        sample: Sample,
-        views: Views,
-        teachers: Sequence[Tensor],
-        terms: Terms,
-        reduction: str,
-    ) -> Values:
-        cfg, scores = self.cfg, views.scores
-        target = model.get_targets(sample, [scores[0]])
+    def score(self, batch: Batch, losses: Mapping[str, FusedLoss], weight: float) -> Values:
         # The scored views count as further rows, so the metrics are their means.
-        outputs, repeats = torch.cat(list(scores[: terms.scored_views])), terms.scored_views
-        if cfg.regression_target:
-            values = self._regress(outputs, torch.cat([target] * repeats))
+        head, outputs = batch.heads[0], torch.cat([head.features for head in batch.scored])
+        added: Any = 0
+        if self.scores == "numbers":
+            values = self._regress(outputs, torch.cat([head.target] * len(batch.scored)))
+            totals = {name: _squared_difference(batch, loss) for name, loss in losses.items()}
+            added = sum(total.weighted for total in totals.values())
         else:
-            values = self._classify(outputs, torch.cat([self.on_host(target)] * repeats))
-        values["loss"] = _weighted_sum(values["loss"], views.weights)
-        if len(scores) > 1 or teachers:
-            divergences = _squared_differences if cfg.regression_target else self._divergences
-            added = divergences(views, teachers, terms)
-            values.update(added, loss=(1 - terms.teacher_weight) * values["loss"] + added["loss"])
-        if model.training:
+            values, totals = self._classify(outputs, head.host_target.repeat(len(batch.scored))), {}
+            if losses:
+                result, totals = batch.score(losses, backend=self.cfg.loss_backend)
+                added = result.loss
+        own = batch.total(_by_sentence(batch, values["loss"])).weighted
+        if batch.model.training:
             # Ranks need every row, which only a validation set is small enough for.
             values.pop("spearman", None)
-        return {**values, "sample_size": target.numel(), "nsentences": len(sample["target"])}
+        return {
+            **values,
+            "loss": weight * batch.plan.likelihood_share * own + added,
+            "totals": totals,
+            "sample_size": head.ntokens,
+            "nsentences": len(batch.sample["target"]),
+        }
 
     def _check_model(self, model: Model) -> None:
         head = self.cfg.classification_head_name
@@ -183,13 +208,6 @@ class Classes(Likelihood):
         head = self.cfg.classification_head_name
         return model(**net_input, features_only=True, classification_head_name=head)
 
-    def _divergences(self, views: Views, teachers: Sequence[Tensor], terms: Terms) -> Values:
-        theirs = [(logits, None, None) for logits in teachers]
-        how: Any = {"reduction": "sum", "backend": self.cfg.loss_backend}
-        how["position_weight"] = views.weights
-        result = linear_objective(views.scores, None, None, terms=terms, teachers=theirs, **how)
-        return {"loss": result.loss, "kl": result.kl, "teacher_kl": result.teacher_kl}
-
     def _regress(self, outputs: Tensor, target: Tensor) -> Values:
         target = target.view_as(outputs).float()
         error = (outputs - target).square()
@@ -202,13 +220,7 @@ class Classes(Likelihood):
         }
 
     def _classify(self, logits: Tensor, target: Tensor) -> Values:
-        """`target` is on the host, where it is checked with no wait."""
-        cfg, target = self.cfg, target.flatten()
-        if len(target) != len(logits) or (target < 0).any():
-            raise ValueError(
-                "each row needs exactly one label that occurs in the training data; "
-                "`fairseq-ext prepare` checks this, and keeps labels with spaces whole"
-            )
+        cfg = self.cfg
         losses = cross_entropy(
             logits,
             target,

@@ -6,8 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ...metrics import Sum
-from .. import Sample, Task, audio_of, file_name
-from ..terms import Values
+from .. import Sample, Task, Values, audio_of, file_name
 
 logger = logging.getLogger(__name__)
 

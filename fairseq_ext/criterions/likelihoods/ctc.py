@@ -1,44 +1,59 @@
 """CTC over an encoder's frames, with the flags and the log of fairseq's `ctc`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
-import torch
 from fairseq.criterions.ctc import CtcCriterion, CtcCriterionConfig
 from fairseq.data.data_utils import post_process
 from torch import Tensor
 
-from ...functional import CtcOutput, linear_ctc_loss
 from ...metrics import ErrorRate, Mean
-from .. import CtcHead, Model, Sample, Task
-from .._flags import number, within
-from ..terms import CTC_TERMS, CrCtcConfig, CtcTerms, InterCtcConfig, Passes, Values, Views
+from .. import (
+    Batch,
+    CtcHead,
+    FusedLoss,
+    Likelihood,
+    LikelihoodConfig,
+    Model,
+    Plan,
+    Sample,
+    Task,
+    Values,
+    number,
+)
+from .alignments import align
 from .clips import TOO_SHORT, Clips, refuse_unpadded_audio
-from .frame_divergences import frame_divergences
-from .likelihood import Likelihood, LikelihoodConfig, loss_terms, with_terms
 from .tokens import NLL
 
 
 @dataclass
-class CtcConfig(InterCtcConfig, CrCtcConfig, LikelihoodConfig, CtcCriterionConfig):
-    loss_terms: Any = loss_terms(None, CTC_TERMS)
+class CtcConfig(LikelihoodConfig, CtcCriterionConfig):
     # A KL is summed over frames, of which there are several to a label; see docs/benchmarks.md.
-    rdrop_alpha: Any = number(0.1, "weight of the KL term; 0 skips the second pass", within())
-    distill_alpha: Any = number(0.1, "the KL term's share of the loss", within(0, 1))
+    rdrop_alpha: Any = number(0.1, "weight of the KL term; 0 skips the second pass")
+    distill_alpha: Any = number(0.1, "the divergence's share of the loss")
+
+
+def _check_frames(batch: Batch) -> None:
+    length = batch.heads[0].features.shape[1]
+    for teacher in batch.teachers:
+        if teacher.features.shape[1] != length:
+            raise ValueError(
+                f"the teacher makes {teacher.features.shape[1]} frames of a batch and the student "
+                f"{length}; give a teacher with the student's conv_feature_layers"
+            )
 
 
 class Ctc(Likelihood):
-    statistics = with_terms(
+    statistics = (
         Mean("loss", bits=True),
         Mean("ntokens", per=None),
         Mean("nsentences", per=None),
         NLL,
         *(ErrorRate(name, optional=True) for name in ("uer", "wer", "raw_wer")),
         TOO_SHORT,
-        terms=CTC_TERMS,
     )
-    known_terms, no_terms = CTC_TERMS, CtcTerms()
+    scores, ctc_weight = "frames", 1.0
     dynamic_graph = True  # LayerDrop, and the frozen first updates
 
     def __init__(self, cfg: CtcConfig, task: Task) -> None:
@@ -55,83 +70,57 @@ class Ctc(Likelihood):
                 f"--post-process {cfg.post_process} is unknown; try letter, sentencepiece or none"
             ) from None
         super().__init__(cfg, task)
-        if {"rdrop", "cr_ctc"} <= self.terms.keys():
-            raise ValueError("rdrop and cr_ctc each weigh two scored views their way; choose one")
-        if "r3f" in self.terms and cfg.r3f_include_padding:
-            raise ValueError("--r3f-include-padding is for text; leave it out with fused_ctc")
         stock = CtcCriterion(cfg, task)
         self.blank_idx, self.w2l_decoder = stock.blank_idx, stock.w2l_decoder
         self._clips, self._dictionary = Clips(task), cast(Any, task.target_dictionary)
 
-    def run(self, model: Model, sample: Sample, passes: Passes) -> Views:
-        if "target" not in sample:
+    def run(self, plan: Plan) -> Batch:
+        if "target" not in plan.sample:
             raise ValueError(
                 "fused_ctc needs one transcript per clip; give +task.single_target=true (with no + "
                 "if the config has that key), or --single-target"
             )
         self._clips.refuse_cropped()
         heads = self.ctc_heads(
-            model,
-            sample,
-            views=passes.views,
-            noise=passes.noise,
-            same_masks=passes.same_masks,
-            mask_factor=passes.mask_factor,
-            layers=passes.layers,
-            read=passes.read,
+            plan.model,
+            plan.sample,
+            views=plan.views,
+            noise=plan.noise,
+            same_masks=plan.same_masks,
+            mask_factor=plan.mask_factor,
+            layers=plan.layers,
+            logits=None if plan.logits else False,
+            read=plan.read,
+            separate=plan.separate,
         )
-        per_sentence = self._sizes(sample)["sample_size"] / max(1, len(sample["target"]))
-        return Views(heads, heads[0].output, heads[0].reading, per_sentence)
+        size = self._sizes(plan.sample)["sample_size"] / max(1, len(plan.sample["target"]))
+        return Batch(plan, heads, size, heads[: plan.scored_views])
 
-    def run_teacher(self, teacher: Model, sample: Sample) -> CtcHead:
-        return self.ctc_heads(teacher, sample)[0]
+    def run_teacher(self, teacher: Model, plan: Plan) -> CtcHead:
+        return self.ctc_heads(teacher, plan.sample, logits=None if plan.logits else False)[0]
 
-    def score(
-        self,
-        model: Model,
-        sample: Sample,
-        views: Views,
-        teachers: Sequence[CtcHead],
-        terms: Any,
-        reduction: str,
-    ) -> Values:
-        scored, values = views.scores[: terms.scored_views], self._sizes(sample)
-        result = self._align(scored, sample["target"], terms, views.weights)
-        nll = result.nll.view(len(scored), -1, len(sample["target"]))
-        values.update(loss=result.loss, layer_nll=nll[:, 1:].mean(1).sum())
-        if len(views.scores) > 1 or teachers:
-            added = frame_divergences(views, teachers, terms, self.cfg.loss_backend)
-            values.update(added, loss=values["loss"] + added["loss"])
+    def score(self, batch: Batch, losses: Mapping[str, FusedLoss], weight: float) -> Values:
+        plan, sample, training = batch.plan, batch.sample, batch.model.training
+        ctc = align(
+            batch,
+            losses,
+            self._labels(sample["target"]),
+            weight=weight,
+            factor=plan.view_share * plan.likelihood_share,
+            blank=self.blank_idx,
+            zero_infinity=self.cfg.zero_infinity,
+        )
+        values = {**self._sizes(sample), "loss": ctc.loss, "totals": ctc.totals}
+        if losses.keys() - ctc.totals.keys():
+            _check_frames(batch)
+            result, totals = batch.score(losses, backend=self.cfg.loss_backend)
+            values.update(loss=ctc.loss + result.loss, totals=ctc.totals | totals)
         if self.terms or values["sample_size"] != values["ntokens"]:
-            values["nll_loss"] = nll[:, 0].sum() / len(scored)
+            values["nll_loss"] = ctc.nll
         infinite = "is infinite, without --zero-infinity or a weight of 0"
         fate = "adds nothing" if self.cfg.zero_infinity else infinite
-        short = result.too_short[: len(sample["target"])]
-        values.update(self._clips.count_short(short, sample, model.training, f"its loss {fate}"))
-        return values if model.training else {**values, **self._transcripts(scored[0], sample)}
-
-    def _align(
-        self, scored: Sequence[CtcHead], target: Tensor, terms: CtcTerms, weights: Tensor | None
-    ) -> CtcOutput:
-        """Every view's last layer and lower ones as one batch, since each call waits for a GPU."""
-        first, (labels, sizes) = scored[0], self._labels(target)
-        parts = [features for head in scored for features in (head.features, *head.layers)]
-        lower = [terms.layer_weight / len(first.layers) for _ in first.layers]
-        shares = torch.tensor([1 - terms.layer_weight, *lower] * len(scored), device="cpu")
-        shares *= terms.view_share * (1 - terms.teacher_weight)
-        shares = shares.repeat_interleave(len(target)).to(target.device, non_blocking=True)
-        return linear_ctc_loss(
-            torch.cat(parts) if len(parts) > 1 else parts[0],
-            first.weight,
-            labels.repeat(len(parts), 1),
-            first.lengths.repeat(len(parts)),
-            sizes.repeat(len(parts)),
-            bias=first.bias,
-            blank=self.blank_idx,
-            reduction="sum",
-            zero_infinity=self.cfg.zero_infinity,
-            utterance_weight=shares if weights is None else shares * weights.repeat(len(parts)),
-        )
+        values.update(self._clips.count_short(ctc.too_short, sample, training, f"its loss {fate}"))
+        return values if training else {**values, **self._transcripts(batch.heads[0], sample)}
 
     def _labels(self, target: Tensor) -> tuple[Tensor, Tensor]:
         """On the host, without padding and `</s>`, and how many each row has."""

@@ -1,87 +1,48 @@
 """Smoothed tokens from the decoder, and CTC on the encoder."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
 
-import torch
-
-from ...functional import CtcOutput, linear_ctc_loss
 from ...metrics import Mean
-from .. import Model, Sample, Task, keeping_layers
-from .._flags import flag, within
-from ..terms import JOINT_CTC_TERMS, CtcTerms, InterCtcConfig, Passes, Values, Views
+from .. import Batch, FusedLoss, Plan, Task, Values, flag, keeping_layers, within
+from .alignments import align
 from .clips import TOO_SHORT, Clips
-from .likelihood import loss_terms, with_terms
-from .smoothed import BESIDE_THE_LOSS, SmoothedConfig, SmoothedTokens
+from .smoothed import TokenConfig, TokenCriterion
 
 
 @dataclass
-class JointCtcConfig(InterCtcConfig, SmoothedConfig):
-    loss_terms: Any = loss_terms(None, JOINT_CTC_TERMS)
+class JointCtcConfig(TokenConfig):
     ctc_weight: float = flag(1.0, "weight of the encoder's CTC loss", within())
 
 
-class TokensWithCtc(SmoothedTokens):
-    statistics = with_terms(
-        Mean("loss", bits=True),
-        *BESIDE_THE_LOSS,
-        Mean("ctc_loss", bits=True),
-        TOO_SHORT,
-        terms=JOINT_CTC_TERMS,
-    )
-    known_terms, no_terms = JOINT_CTC_TERMS, CtcTerms()
+class TokensWithCtc(TokenCriterion):
+    statistics = (*TokenCriterion.statistics, Mean("ctc_loss", bits=True), TOO_SHORT)
     reads_output = True
 
     def __init__(self, cfg: JointCtcConfig, task: Task) -> None:
+        self.ctc_weight = cfg.ctc_weight
         super().__init__(cfg, task)
-        if "inter_ctc" in self.terms and not cfg.ctc_weight:
-            raise ValueError("inter_ctc takes a share of the CTC loss; raise --ctc-weight from 0")
         self._clips = Clips(task)
 
-    def run(self, model: Model, sample: Sample, passes: Passes) -> Views:
-        with keeping_layers(model, passes.layers) if passes.layers else nullcontext():
-            return super().run(model, sample, passes)
+    def run(self, plan: Plan) -> Batch:
+        with keeping_layers(plan.model, plan.layers) if plan.layers else nullcontext():
+            batch = super().run(plan)
+        outputs = [head.output for head in batch.scored if self.ctc_weight]
+        batch.ctc_heads = [self.encoder_ctc_head(plan.model, x, plan.sample) for x in outputs]
+        return batch
 
-    def score(
-        self,
-        model: Model,
-        sample: Sample,
-        views: Views,
-        teachers: Sequence[Any],
-        terms: Any,
-        reduction: str,
-    ) -> Values:
-        values, weight = (
-            super().score(model, sample, views, teachers, terms, reduction),
-            self.cfg.ctc_weight,
-        )
-        if not weight:
+    def score(self, batch: Batch, losses: Mapping[str, FusedLoss], weight: float) -> Values:
+        values, model, sample = super().score(batch, losses, weight), batch.model, batch.sample
+        if not self.ctc_weight:
             return {**values, "ctc_loss": 0.0}
-        scored = views.scores[: terms.scored_views]
-        heads = [self.encoder_ctc_head(model, view.output, sample) for view in scored]
         target, sizes = map(self.on_host, model.get_ctc_target(sample))
-        how: Any = {
-            "reduction": reduction,
-            "zero_infinity": True,
-            "utterance_weight": views.weights,
-        }
-
-        def align(features: Any, x: Any) -> CtcOutput:
-            return linear_ctc_loss(features, x.weight, target, x.lengths, sizes, bias=x.bias, **how)
-
-        last = [align(head.features, head) for head in heads]
-        ctc = (1 - terms.layer_weight) * torch.stack([result.loss for result in last]).sum(0)
-        if layers := len(heads[0].layers):
-            lower = [align(features, head) for head in heads for features in head.layers]
-            ctc = ctc + terms.layer_weight * sum(result.loss for result in lower) / layers
-            values["layer_nll"] = sum(result.nll.sum() for result in lower) / layers
-        short = last[0].too_short
+        ctc = align(batch, losses, (target, sizes), weight=weight, factor=self.ctc_weight)
         return {
             **values,
-            **self._clips.count_short(short, sample, model.training, "it has no CTC loss"),
+            **self._clips.count_short(ctc.too_short, sample, model.training, "it has no CTC loss"),
             # Unreduced, every token gets the whole of its sentence's, as stock adds them.
-            "loss": values["loss"] + weight * (ctc[:, None] if ctc.dim() else ctc),
-            "ctc_loss": weight * sum(result.nll for result in last) / len(last),
+            "loss": values["loss"] + (ctc.loss[:, None] if ctc.loss.dim() else ctc.loss),
+            "totals": values["totals"] | ctc.totals,
+            "ctc_loss": self.ctc_weight * ctc.nll,
         }

@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ...functional import LOG_PROBS, ObjectiveOutput, Terms
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...functional import LOG_PROBS, ObjectiveOutput
 from ...metrics import Mean, Perplexity, Ratio
-from .. import Head, Model, Sample, Task
-from .._flags import SmoothingConfig, flag, within
-from ..terms import Passes, Values, Views
-from .likelihood import with_terms
-from .tokens import NLL, Tokens, TokensConfig, nll_loss
+from .. import Batch, Model, Plan, Rows, Sample, SmoothingConfig, Task, Values, flag, within
+from .tokens import NLL, CrossEntropyConfig, Tokens, nll_loss
 
 BESIDE_THE_LOSS = (
     NLL,
@@ -22,7 +22,7 @@ BESIDE_THE_LOSS = (
 
 
 @dataclass
-class SmoothedConfig(TokensConfig, SmoothingConfig):
+class TokenConfig(CrossEntropyConfig, SmoothingConfig):
     z_loss: float = flag(0.0, "weight of the squared log-normaliser", within())
     report_accuracy: bool = flag(False, "log token accuracy")
     ignore_prefix_size: int = flag(0, "leave out the first N target tokens", within())
@@ -34,41 +34,53 @@ def mass_of_others(cfg: Any, smoothing: float, vocab_size: int) -> float:
     return smoothing * (1 if cfg.smooth_over == "others" else 1 - 1 / vocab_size)
 
 
-def _target_entropy(cfg: SmoothedConfig, vocab_size: int) -> float:
+def _target_entropy(cfg: TokenConfig, vocab_size: int) -> float:
     others = mass_of_others(cfg, cfg.label_smoothing, vocab_size)
     parts = ((1 - others, 1), (others, vocab_size - 1))
     return -sum(mass * math.log(mass / classes) for mass, classes in parts if mass)
 
 
-class SmoothedTokens(Tokens):
-    statistics = with_terms(Mean("loss", bits=True), *BESIDE_THE_LOSS)
+class TokenCriterion(Tokens):
+    """Label-smoothed cross-entropy, with every shared flag and term. Override `token_loss`."""
 
-    def __init__(self, cfg: SmoothedConfig, task: Task) -> None:
+    config = TokenConfig
+    statistics = (Mean("loss", bits=True), *BESIDE_THE_LOSS)
+
+    def __init__(self, cfg: TokenConfig, task: Task) -> None:
         super().__init__(cfg, task)
-        logits = None if cfg.z_loss else False
+        # The cross-entropy has a closed form and kernels, so it never goes through the method.
+        own = type(self).token_loss is not TokenCriterion.token_loss
+        logits = None if cfg.z_loss or own else False
         self.head_options.update(ignore_prefix_size=cfg.ignore_prefix_size, logits=logits)
         self.loss_options.update(
-            label_smoothing=cfg.label_smoothing, smooth_over=cfg.smooth_over, z_loss=cfg.z_loss
+            label_smoothing=cfg.label_smoothing,
+            smooth_over=cfg.smooth_over,
+            z_loss=cfg.z_loss,
+            token_loss=self.token_loss if own else None,
         )
 
-    def run(self, model: Model, sample: Sample, passes: Passes) -> Views:
-        views = super().run(model, sample, passes)
-        if self.cfg.z_loss and views.scores[0].weight is LOG_PROBS:
+    def token_loss(self, rows: Rows) -> Tensor:
+        """`[n]` losses, before smoothing. The rules of a `RowLoss` hold for it."""
+        return F.cross_entropy(rows.logits, rows.target, reduction="none")
+
+    def run(self, plan: Plan) -> Batch:
+        batch = super().run(plan)
+        if self.cfg.z_loss and batch.heads[0].weight is LOG_PROBS:
             raise ValueError(
                 "--z-loss needs a model whose probabilities are a softmax; this one normalises in "
                 "its own way, so set --z-loss 0"
             )
-        return views
+        return batch
 
-    def describe(self, sample: Sample, head: Head, result: ObjectiveOutput, terms: Terms) -> Values:
-        cfg, loss = self.cfg, result.loss
-        ntokens = head.ntokens if cfg.ignore_prefix_size else sample["ntokens"]
-        values = nll_loss(result, terms, head.ntokens, ntokens)
+    def stock_log(self, batch: Batch, result: ObjectiveOutput) -> Values:
+        cfg, head, plan, loss = self.cfg, batch.heads[0], batch.plan, result.loss
+        ntokens = head.ntokens if cfg.ignore_prefix_size else batch.sample["ntokens"]
+        values = nll_loss(batch, result, ntokens)
         if cfg.report_accuracy:
-            values.update(n_correct=result.correct, total=result.count * terms.scored_views)
+            values.update(n_correct=result.correct, total=result.count * plan.scored_views)
         if cfg.subtract_target_entropy:
-            share = (1 - terms.teacher_weight) * terms.scored_views
             kept = result.weight_by_position()
+            share = plan.likelihood_share * plan.scored_views
             entropy = share * _target_entropy(cfg, head.vocab_size)
             values["loss"] = loss - entropy * (kept if loss.dim() else kept.sum())
         return values

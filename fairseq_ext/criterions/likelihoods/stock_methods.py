@@ -12,9 +12,8 @@ from fairseq.criterions.label_smoothed_cross_entropy import (
 )
 from torch import Tensor
 
-from .. import Model, Sample, Task
-from ..terms import Values
-from .smoothed import SmoothedConfig, SmoothedTokens, mass_of_others
+from .. import Model, Sample, Task, Values
+from .smoothed import TokenConfig, TokenCriterion, mass_of_others
 from .tokens import Tokens
 
 
@@ -57,11 +56,11 @@ class StockCrossEntropy(Tokens):
         return CrossEntropyCriterion.compute_loss(self, model, net_output, sample, reduce)
 
 
-class StockLabelSmoothed(SmoothedTokens):
+class StockLabelSmoothed(TokenCriterion):
     get_lprobs_and_target = LabelSmoothedCrossEntropyCriterion.get_lprobs_and_target
     compute_accuracy = LabelSmoothedCrossEntropyCriterion.compute_accuracy
 
-    def __init__(self, cfg: SmoothedConfig, task: Task) -> None:
+    def __init__(self, cfg: TokenConfig, task: Task) -> None:
         super().__init__(cfg, task)
         # The stock class's attributes, which its methods and its subclasses read.
         self.eps, self.ignore_prefix_size = cfg.label_smoothing, cfg.ignore_prefix_size

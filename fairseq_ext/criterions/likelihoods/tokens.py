@@ -1,18 +1,29 @@
 """A cross-entropy per target token, with the log of fairseq's `cross_entropy`, and drop-worst."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from omegaconf import II
 from torch import Tensor
 
-from ...functional import ObjectiveOutput, Terms, linear_objective
-from ...metrics import Mean, Perplexity
-from .. import Head, Model, Sample, Task, check_vocabulary
-from .._flags import flag, within
-from ..terms import Passes, Values, Views
-from .likelihood import Likelihood, LikelihoodConfig, with_terms
+from ...functional import ObjectiveOutput
+from ...metrics import Mean, Perplexity, Statistic
+from .. import (
+    Batch,
+    FusedLoss,
+    Head,
+    Likelihood,
+    LikelihoodConfig,
+    Model,
+    Plan,
+    Sample,
+    Task,
+    Values,
+    check_vocabulary,
+    flag,
+    within,
+)
 
 NLL = Mean("nll_loss", per="ntokens", bits=True, optional=True)
 
@@ -28,7 +39,7 @@ class DropWorstConfig(LikelihoodConfig):
 
 
 @dataclass
-class TokensConfig(DropWorstConfig):
+class CrossEntropyConfig(DropWorstConfig):
     sentence_avg: bool = II("optimization.sentence_avg")
 
 
@@ -40,7 +51,11 @@ class PerplexityPerToken(Perplexity):
 
 
 class Tokens(Likelihood):
-    statistics = with_terms(Mean("loss", bits=True), NLL, PerplexityPerToken(of="loss"))
+    statistics: tuple[Statistic, ...] = (
+        Mean("loss", bits=True),
+        NLL,
+        PerplexityPerToken(of="loss"),
+    )
 
     def __init__(self, cfg: DropWorstConfig, task: Task) -> None:
         check_vocabulary(task)
@@ -52,72 +67,54 @@ class Tokens(Likelihood):
             "backend": cfg.loss_backend,
         }
 
-    def run(self, model: Model, sample: Sample, passes: Passes) -> Views:
-        options = {**self.head_options, "read": passes.read}
-        if passes.views == 1:
-            heads: Sequence[Head] = [self.head(model, sample, **options)]
+    def _head_options(self, plan: Plan) -> dict[str, Any]:
+        return {**self.head_options, "logits": None} if plan.logits else self.head_options
+
+    def run(self, plan: Plan) -> Batch:
+        options = {**self._head_options(plan), "read": plan.read}
+        if plan.views == 1:
+            heads = [self.head(plan.model, plan.sample, **options)]
         else:
-            options.update(noise=passes.noise, same_masks=passes.same_masks)
-            options.update(separate=self.reads_output)
-            heads = self.twin_heads(model, sample, **options)
-        head = heads[0]
-        per_sentence = 1 if self.sentence_avg else head.ntokens / max(1, len(sample["target"]))
-        return Views(heads, head.output, head.reading, per_sentence)
+            options.update(noise=plan.noise, same_masks=plan.same_masks, separate=plan.separate)
+            heads = list(self.twin_heads(plan.model, plan.sample, **options))
+        sentences = max(1, len(plan.sample["target"]))
+        return Batch(plan, heads, 1 if self.sentence_avg else heads[0].ntokens / sentences)
 
-    def run_teacher(self, teacher: Model, sample: Sample) -> Any:
-        # Only z-loss needs logits, and a teacher has none.
-        head = self.head(teacher, sample, **{**self.head_options, "logits": False})
-        return head.features, head.weight, head.bias
+    def run_teacher(self, teacher: Model, plan: Plan) -> Head:
+        head = self.head(teacher, plan.sample, **self._head_options(plan))
+        return Head(head.features, head.weight, head.bias, head.target, head.ntokens, None)
 
-    def score(
-        self,
-        model: Model,
-        sample: Sample,
-        views: Views,
-        teachers: Sequence[Any],
-        terms: Terms,
-        reduction: str,
-    ) -> Values:
-        head, sentences = views.scores[0], len(sample["target"])
-        started = model.training and self.step.num_updates > self.cfg.drop_worst_after
+    def score(self, batch: Batch, losses: Mapping[str, FusedLoss], weight: float) -> Values:
+        head, plan, sentences = batch.heads[0], batch.plan, len(batch.sample["target"])
+        started = batch.model.training and self.step.num_updates > self.cfg.drop_worst_after
         ratio = self.cfg.drop_worst_ratio if started else 0
-        result = linear_objective(
-            [view.features for view in views.scores],
-            head.weight,
-            head.host_target,
-            bias=head.bias,
-            terms=terms,
-            teachers=teachers,
-            drop_worst_ratio=ratio,
-            position_weight=None if views.weights is None else head.per_position(views.weights),
-            reduction=reduction,
-            **self.loss_options,
-        )
+        share = weight * plan.likelihood_share
+        result, totals = batch.score(losses, share, drop_worst_ratio=ratio, **self.loss_options)
         size: float = sentences if self.sentence_avg else head.ntokens
         if ratio:
             # Sentences count by the share of tokens that is kept, so the loss keeps its scale.
             size = size * result.kept / max(1, head.ntokens) if self.sentence_avg else result.kept
-        values: Values = {"loss": result.loss, "kl": result.kl, "teacher_kl": result.teacher_kl}
+        values: Values = {"loss": result.loss, "sample_size": size, "totals": totals}
         if "report_by_corpus" in self.data_flags:
             values["nll_loss_by_group"] = (
-                result.nll_by_position() / terms.scored_views,
+                result.nll_by_position() / plan.scored_views,
                 head.target != self.padding_idx,
-                head.per_position(self.corpora.of(sample)),
+                head.per_position(self.corpora.of(batch.sample)),
             )
-        return {**values, "sample_size": size, **self.describe(sample, head, result, terms)}
+        return {**values, **self.stock_log(batch, result)}
 
-    def describe(self, sample: Sample, head: Head, result: ObjectiveOutput, terms: Terms) -> Values:
-        """The rest of the stock criterion's log."""
+    def stock_log(self, batch: Batch, result: ObjectiveOutput) -> Values:
         differs = self.sentence_avg or self.terms or self.data_flags or self.cfg.drop_worst_ratio
-        return nll_loss(result, terms, head.ntokens, sample["ntokens"]) if differs else {}
+        return nll_loss(batch, result, batch.sample["ntokens"]) if differs else {}
 
     def compute_unreduced(self, model: Model, sample: Sample) -> Values:
         values = self.compute(model, sample, "none")
         return {**values, "loss": values["loss"].flatten()}
 
 
-def nll_loss(result: ObjectiveOutput, terms: Terms, scored: int, ntokens: int) -> Values:
+def nll_loss(batch: Batch, result: ObjectiveOutput, ntokens: int) -> Values:
     """The mean of the scored views."""
     # A masked language model scores few of its `ntokens`, which still count towards `wps`.
+    scored = batch.heads[0].ntokens
     weight = {} if scored == ntokens else {"nll_loss:weight": scored}
-    return {"nll_loss": result.nll / terms.scored_views, "ntokens": ntokens, **weight}
+    return {"nll_loss": result.nll / batch.plan.scored_views, "ntokens": ntokens, **weight}

@@ -1,27 +1,29 @@
 """CR-CTC (Yao et al., 2024): two differently masked views, each of which teaches the other."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
+from ...functional import Terms, linear_objective
 from ...metrics import Mean
-from .. import Model, Sample, Step
-from .._flags import TermConfig, number, within
-from .term import CtcTerms, Passes, Term, Values, Views
+from .. import Batch, Likelihood, Plan, Term, Total, Values, number, register_term, within
 
 
 @dataclass
-class CrCtcConfig(TermConfig):
+class CrCtcConfig:
     cr_ctc_weight: Any = number(0.2, "weight of the KL term; 0 skips the second view", within())
     cr_ctc_warmup: Any = number(2000.0, "updates over which that weight rises from 0", within())
     cr_ctc_mask_factor: Any = number(1.0, "multiplies the model's time masking", within())
 
 
+@register_term("cr_ctc", views=2, dataclass=CrCtcConfig)
 class CrCtc(Term):
-    config = CrCtcConfig
     statistics = (Mean("cr_ctc_kl", bits=True, optional=True),)
+    communicates = False
 
     @staticmethod
-    def has_weight(cfg: CrCtcConfig) -> bool:
+    def is_on(cfg: CrCtcConfig) -> bool:
         return cfg.cr_ctc_weight > 0
 
     def __str__(self) -> str:
@@ -31,15 +33,40 @@ class CrCtc(Term):
             f"{cfg.cr_ctc_mask_factor:g}"
         )
 
-    def ask(self, passes: Passes, model: Model, sample: Sample, step: Step) -> None:
-        passes.views, passes.same_masks = 2, False
-        passes.mask_factor = self.cfg.cr_ctc_mask_factor
-        warmup = self.cfg.cr_ctc_warmup
-        self._ramp = min(step.num_updates / warmup, 1) if warmup else 1
+    def check(self, criterion: Likelihood) -> None:
+        if criterion.scores != "frames":
+            raise ValueError(
+                "--loss-terms cr_ctc needs --criterion fused_ctc, for a model with no decoder"
+            )
+        if "rdrop" in criterion.terms:
+            raise ValueError("rdrop and cr_ctc each weigh two scored views their way; choose one")
+        self._backend = criterion.cfg.loss_backend
 
-    def weigh(self, terms: Any, views: Views) -> CtcTerms:
-        weight = self.cfg.cr_ctc_weight * self._ramp
-        return replace(terms, scored_views=2, view_share=0.5, consistency_weight=weight)
+    def plan(self, plan: Plan, weight: float) -> None:
+        plan.scored_views, plan.view_share, plan.same_masks = 2, 0.5, False
+        plan.mask_factor = self.cfg.cr_ctc_mask_factor
 
-    def report(self, values: Values, terms: Any, views: Views) -> Values:
-        return {"cr_ctc_kl": values["consistency"]}
+    def loss(self, batch: Batch) -> Total:
+        # A teacher gets no gradient, which is the stopped one that CR-CTC asks for.
+        a, b = (
+            linear_objective(
+                [own.features],
+                own.weight,
+                None,
+                bias=own.bias,
+                terms=Terms(teacher_weight=0.5),
+                teachers=[(other.features, other.weight, other.bias)],
+                position_weight=batch.position_weight,
+                reduction="sum",
+                backend=self._backend,
+            )
+            for own, other in (batch.positions, batch.positions[::-1])
+        )
+        return Total(a.loss + b.loss, (a.teacher_kl + b.teacher_kl) / 2)
+
+    def scale(self, batch: Batch) -> float:
+        warmup, updates = self.cfg.cr_ctc_warmup, batch.plan.step.num_updates
+        return self.cfg.cr_ctc_weight * (min(updates / warmup, 1) if warmup else 1)
+
+    def log(self, batch: Batch, total: Tensor) -> Values:
+        return {"cr_ctc_kl": total}

@@ -1,20 +1,34 @@
 """R3F (Aghajanyan et al., 2020): a view with noise on its input must agree with the clean one."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from ...functional import Terms
+from torch import Tensor
+
 from ...metrics import Mean
-from .. import Model, Noise, Sample, Step, Task
-from .._flags import TermConfig, choice, flag, number, read_number, within
-from .term import Passes, Term, Values, Views
+from .. import (
+    Batch,
+    Likelihood,
+    Noise,
+    Plan,
+    Task,
+    Term,
+    Values,
+    ViewsKL,
+    choice,
+    flag,
+    number,
+    read_number,
+    register_term,
+    within,
+)
 
 # The original's lambda grows with the sentences' length. This does not; see docs/benchmarks.md.
 WEIGHT_PER_POSITION = 0.1
 
 
 @dataclass
-class R3FConfig(TermConfig):
+class R3FConfig:
     eps: Any = flag("10%", "the noise's size: a number, or a percentage of the input's own size")
     r3f_lambda: Any = number(None, "the original's weight of the KL term; 0 turns it off", within())
     noise_type: Any = choice(("normal", "uniform"), "the noise's distribution")
@@ -22,9 +36,10 @@ class R3FConfig(TermConfig):
     r3f_normalize: Any = choice(("batch", "token"), "the scale of --r3f-lambda")
 
 
+@register_term("r3f", views=2, dataclass=R3FConfig)
 class R3F(Term):
-    config = R3FConfig
     statistics = (Mean("symm_kl", optional=True),)
+    communicates = False
 
     def __init__(self, cfg: R3FConfig, task: Task) -> None:
         super().__init__(cfg, task)
@@ -33,26 +48,37 @@ class R3F(Term):
         within()("--eps", size)
         self._eps = size / 100 if self._relative else size
         self._weight = WEIGHT_PER_POSITION if cfg.r3f_lambda is None else cfg.r3f_lambda
-        self._scaled = cfg.r3f_lambda is not None and cfg.r3f_normalize == "batch"
+        self._by_length = cfg.r3f_lambda is not None and cfg.r3f_normalize == "batch"
 
     @staticmethod
-    def has_weight(cfg: R3FConfig) -> bool:
+    def is_on(cfg: R3FConfig) -> bool:
         return cfg.r3f_lambda != 0
 
     def __str__(self) -> str:
-        scale = "times sample_size / sentences" if self._scaled else "per position"
+        scale = "times sample_size / sentences" if self._by_length else "per position"
         eps = f"{100 * self._eps:g}% of the input" if self._relative else f"{self._eps:g}"
         return f"weight {self._weight:g} {scale}, {self.cfg.noise_type} noise with eps {eps}"
 
-    def ask(self, passes: Passes, model: Model, sample: Sample, step: Step) -> None:
-        passes.views, passes.noise = 2, Noise(step, self._eps, self.cfg.noise_type, self._relative)
+    def check(self, criterion: Likelihood) -> None:
+        if self.cfg.r3f_include_padding and criterion.scores == "frames":
+            raise ValueError("--r3f-include-padding is for text; leave it out with fused_ctc")
+        if self.cfg.r3f_include_padding and "rdrop" in criterion.terms:
+            raise ValueError(
+                "--r3f-include-padding does not work with rdrop, which shares its KL and leaves "
+                "padding out; leave the flag out"
+            )
 
-    def weigh(self, terms: Terms, views: Views) -> Terms:
-        weight = terms.kl_weight + self._weight * self._scale(views)
-        return replace(terms, kl_weight=weight, kl_on_ignored=self.cfg.r3f_include_padding)
+    def plan(self, plan: Plan, weight: float) -> None:
+        plan.noise = Noise(plan.step, self._eps, self.cfg.noise_type, self._relative)
 
-    def report(self, values: Values, terms: Terms, views: Views) -> Values:
-        return {"symm_kl": values["kl"] * self._scale(views)}
+    def loss(self, batch: Batch) -> ViewsKL:
+        return ViewsKL(on_padding=self.cfg.r3f_include_padding)
 
-    def _scale(self, views: Views) -> float:
-        return views.size_per_sentence if self._scaled else 1.0
+    def scale(self, batch: Batch) -> float:
+        return self._weight * self._length(batch)
+
+    def log(self, batch: Batch, total: Tensor) -> Values:
+        return {"symm_kl": total * self._length(batch)}
+
+    def _length(self, batch: Batch) -> float:
+        return batch.size_per_sentence if self._by_length else 1.0

@@ -1,38 +1,38 @@
 """R-Drop (Liang et al., 2021): two dropout views, both scored, must agree."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from ...functional import Terms
+from torch import Tensor
+
 from ...metrics import Mean
-from .. import Model, Sample, Step
-from .._flags import TermConfig, number, within
-from .term import Passes, Term, Values, Views
+from .. import Batch, Plan, Term, Values, ViewsKL, number, register_term, within
 
 
 @dataclass
-class RDropConfig(TermConfig):
+class RDropConfig:
     rdrop_alpha: Any = number(1.0, "weight of the KL term; 0 skips the second pass", within())
 
 
+@register_term("rdrop", views=2, dataclass=RDropConfig)
 class RDrop(Term):
     """With the flag and the scale of fairseq's main branch."""
 
-    config = RDropConfig
     statistics = (Mean("rdrop_kl_loss", bits=True, optional=True),)
+    communicates = False
 
     @staticmethod
-    def has_weight(cfg: RDropConfig) -> bool:
+    def is_on(cfg: RDropConfig) -> bool:
         return cfg.rdrop_alpha > 0
 
     def __str__(self) -> str:
         return f"alpha {self.cfg.rdrop_alpha:g}"
 
-    def ask(self, passes: Passes, model: Model, sample: Sample, step: Step) -> None:
-        passes.views, passes.same_masks = 2, False
+    def plan(self, plan: Plan, weight: float) -> None:
+        plan.scored_views, plan.same_masks = 2, False
 
-    def weigh(self, terms: Terms, views: Views) -> Terms:
-        return replace(terms, scored_views=2, kl_weight=terms.kl_weight + self.cfg.rdrop_alpha / 2)
+    def loss(self, batch: Batch) -> ViewsKL:
+        return ViewsKL(weight=self.cfg.rdrop_alpha / 2)
 
-    def report(self, values: Values, terms: Terms, views: Views) -> Values:
-        return {"rdrop_kl_loss": values["kl"] / 2}
+    def log(self, batch: Batch, total: Tensor) -> Values:
+        return {"rdrop_kl_loss": total / 2}

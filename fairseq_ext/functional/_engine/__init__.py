@@ -9,6 +9,7 @@ from .composite import objective_fields, score_terms
 from .log_probs import LOG_PROBS, LogProbs, projection_of
 from .objective import Objective, Stats, accumulation_dtype, row_maximum, select_rows, sum_exp_of
 from .projection import LogitBounds, Projection
+from .rows import RowFunction, RowLoss, Rows
 from .softmax import SoftmaxObjective
 from .targets import Targets
 from .terms import CROSS_ENTROPY, Terms

@@ -45,7 +45,8 @@ class SoftmaxObjective(Objective):
     ) -> None:
         self.targets, self.terms, self.views, self.teachers = targets, terms, views, teachers
         self._supervised = terms.scored_views if supervised else 0
-        self._share = 1 - terms.teacher_weight if supervised else 0
+        self._share = terms.likelihood_share if supervised else 0
+        self.has_gradient = bool(self._share or terms.kl_weight or terms.teacher_weight)
 
     @property
     def variant(self) -> tuple[int, ...]:
@@ -215,11 +216,12 @@ class SoftmaxObjective(Objective):
     def evaluate(self, stats: Stats) -> Stats:
         terms, live = self.terms, self.targets.live
         values = sum_over_views(self._cross_entropies(stats), live)
-        loss = values["loss"]
+        loss = scaled(values["loss"], self._share)
         if self.teachers:
             kl = stats["teacher_kl"].clamp(min=0)
             kl = values["teacher_kl"] = kl if live is None else kl.where(live, 0)
-            loss = (loss * self._share).add_(kl, alpha=terms.teacher_weight * terms.temperature**2)
+            weight = terms.teacher_weight * terms.temperature**2
+            loss = loss.add(kl, alpha=weight) if weight else loss
         if self.views == 2:
             kl = values["kl"] = stats["kl"].clamp(min=0)
             loss = loss.add(kl, alpha=terms.kl_weight) if terms.kl_weight else loss
@@ -236,6 +238,13 @@ class SoftmaxObjective(Objective):
             loss.add_((max_logit + log_sum).square_(), alpha=targets.z_loss)
         correct = stats["argmax"][views] == targets.classes
         return {"loss": loss, "nll": below.add_(log_sum), "correct": correct}
+
+
+def scaled(loss: Tensor, weight: float) -> Tensor:
+    """With a weight of 0, even an infinite loss adds nothing."""
+    if weight == 1:
+        return loss
+    return loss * weight if weight else torch.zeros_like(loss)
 
 
 def sum_over_views(per_view: Stats, live: Tensor | None) -> Stats:

@@ -17,6 +17,7 @@ class Terms:
         kl_on_ignored: count that KL at ignored positions too.
         teacher_weight: α, the teachers' share of a view's score.
         temperature: T, which divides the teachers' and the view's logits in their KL.
+        likelihood_weight: the weight of a view's cross-entropy, if that is not 1 - α.
     """
 
     scored_views: int = 1
@@ -24,6 +25,7 @@ class Terms:
     kl_on_ignored: bool = False
     teacher_weight: float = 0.0
     temperature: float = 1.0
+    likelihood_weight: float | None = None
 
     def __post_init__(self) -> None:
         if self.scored_views not in (0, 1, 2):
@@ -31,6 +33,12 @@ class Terms:
         check_range("kl_weight", self.kl_weight)
         check_range("teacher_weight", self.teacher_weight, 0, 1)
         check_range("temperature", self.temperature, open_low=True)
+        check_range("likelihood_weight", self.likelihood_share)
+
+    @property
+    def likelihood_share(self) -> float:
+        given = self.likelihood_weight
+        return 1 - self.teacher_weight if given is None else given
 
     def check_against(self, views: int, teachers: int) -> None:
         if views not in (1, 2):

@@ -14,6 +14,7 @@ from .backends import BACKENDS
 from .checks import check_choice, check_projection, check_range, check_target, checked_weights
 from .objective import Objective, Stats
 from .projection import Projection
+from .rows import RowFunction, RowLoss
 from .targets import Targets, find_positions
 
 SMOOTH_OVER = ("all", "others")
@@ -46,7 +47,7 @@ class TwoViewOutput(LossOutput):
 
 @dataclass(frozen=True)
 class Options:
-    """The keyword arguments of `linear_cross_entropy`, checked."""
+    """The keyword arguments of `linear_objective`, checked."""
 
     label_smoothing: float = 0.0
     smooth_over: str = "all"
@@ -57,6 +58,8 @@ class Options:
     backend: str = "auto"
     tile_rows: int | None = None
     position_weight: Tensor | None = None
+    token_loss: RowFunction | None = None
+    row_losses: Sequence[RowLoss] = ()
 
     def __post_init__(self) -> None:
         check_range("label_smoothing", self.label_smoothing, 0, 1)
@@ -177,7 +180,7 @@ def score(
         projection,
         positions.index,
         summed=options.reduction != "none" and not per_position,
-        backend=options.backend,
+        backend=options.backend if objective.has_kernel else "torch",
         tile_rows=options.tile_rows,
         shard=positions.shard,
         teachers=teachers,
@@ -198,5 +201,5 @@ def reduce(values: Stats, positions: Positions, reduction: str, kept: int | None
         loss = loss.sum()
     if reduction == "mean":
         loss = loss / max(positions.count if kept is None else kept, 1)
-    sums = {name: x.sum() for name, x in values.items() if name not in ("loss", "first_loss")}
+    sums = {name: x.sum(-1) for name, x in values.items() if name not in ("loss", "first_loss")}
     return {"loss": loss, "count": index.new_full((), positions.count), **sums}

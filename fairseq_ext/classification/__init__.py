@@ -1,1 +1,0 @@
-"""Private. From a labelled table to predictions: `prepare` and `predict`."""

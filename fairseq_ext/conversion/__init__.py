@@ -1,1 +1,0 @@
-"""Private. Models on their way into fairseq, and out of it."""

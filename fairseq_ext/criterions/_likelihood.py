@@ -1,0 +1,176 @@
+"""The one criterion class that joins a likelihood to the terms of `--loss-terms`."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ..adapters.model import Teacher, watching_states
+from ..adapters.protocols import Model, Sample, Task
+from ..metrics import MeanByGroup, ModelValues
+from ._base import Criterion, CriterionConfig, Values
+from ._batch import Batch, FusedLoss, Plan, Total
+from ._chosen_terms import choose_terms, refuse_idle_flags
+from ._flags import BackendConfig, flag
+from ._term import TERMS, Term
+from ._term_weights import TermWeightsConfig
+from ._weighted_data import DataConfig, build_corpora, data_settings
+
+logger = logging.getLogger(__name__)
+
+
+def loss_terms(default: str | None) -> Any:
+    return flag(default, "terms to add, as in r3f,distill; or none")
+
+
+@dataclass
+class LikelihoodConfig(TermWeightsConfig, DataConfig, BackendConfig, CriterionConfig):
+    """Each term's flags are added when the criterion is registered."""
+
+    loss_terms: Any = loss_terms(None)
+
+
+class Likelihood(Criterion):
+    """A subclass runs the model and scores it. `terms` are those that are on, by name."""
+
+    config: ClassVar[type] = LikelihoodConfig
+    communicates = False
+    scores = "tokens"
+    """Or classes, numbers or frames."""
+    ctc_weight: float | None = None
+    """Of its CTC loss, if it has one."""
+    reads_output = False
+    """Whether it needs each view's own output, which a doubled batch would not give."""
+
+    def __init__(self, cfg: LikelihoodConfig, task: Task) -> None:
+        super().__init__(cfg, task)
+        self.terms, self._term_weights = choose_terms(cfg, task)
+        self._trained_terms = nn.ModuleList(self.terms.values())
+        for term in self.terms.values():
+            term.check(self)
+            self.communicates |= term.communicates
+            self.dynamic_graph |= term.dynamic_graph or (self.reads_output and term.views > 1)
+            self.statistics = (*self.statistics, *term.statistics)
+        if any(term.teacher for term in self.terms.values()):
+            self._teacher = Teacher(self.cfg.teacher_path, task, data=self.cfg.teacher_data)
+        self.data_flags = data_settings(cfg, task)
+        if self.data_flags:
+            self.corpora = build_corpora(self.data_flags, cfg, task)
+        if "report_by_corpus" in self.data_flags:
+            by_corpus = MeanByGroup("nll_loss", self.corpora.names, bits=True)
+            self.statistics = (*self.statistics, by_corpus)
+        if self.terms:
+            self.statistics = (*self.statistics, ModelValues(beside=self.statistics))
+            named = [f"{name} ({x})" if str(x) else name for name, x in self.terms.items()]
+            weights = f", with {self._term_weights}" * bool(str(self._term_weights))
+            logger.info(f"the loss has the terms {', '.join(named)}{weights}")
+        self._others = [term for name, term in TERMS.items() if name not in self.terms]
+        self._views_compared = False
+
+    def run(self, plan: Plan) -> Batch:
+        raise NotImplementedError
+
+    def run_teacher(self, teacher: Model, plan: Plan) -> Any:
+        """Its head."""
+        raise NotImplementedError
+
+    def score(self, batch: Batch, losses: Mapping[str, FusedLoss], weight: float) -> Values:
+        """As for `compute`, with `weight` times its own loss, and `losses` with their `totals`."""
+        raise NotImplementedError
+
+    def before_training(self, trainer: Any) -> None:
+        refuse_idle_flags(getattr(type(self), "__dataclass"), self.cfg, trainer)
+
+    def compute(self, model: Model, sample: Sample, reduction: str = "sum") -> Values:
+        terms = {name: x for name, x in self.terms.items() if model.training or x.in_validation}
+        update = self.step.num_updates if model.training else None
+        batch = self._run(Plan(model, sample, self.step, separate=self.reads_output), terms, update)
+        batch.reduction = reduction
+        fused, apart, plain = self._losses(batch, terms, update)
+        values = self.score(batch, fused, 1.0)
+        totals = values.pop("totals")
+        plain.update({name: total.plain for name, total in totals.items()})
+        for name, term in terms.items():
+            values.update(term.log(batch, plain.get(name)))
+        if apart and reduction == "none":
+            raise ValueError(
+                f"the loss {next(iter(apart))!r} is a sum over the batch, so it does not work with "
+                "a task that asks for each token's loss (reduce=False)"
+            )
+        if terms:
+            weighted = {name: total.weighted for name, total in totals.items()} | apart
+            values.update(loss=sum(apart.values(), values["loss"]), terms=weighted)
+
+        def parts() -> dict[str, Tensor]:
+            alone = {name: self.score(batch, {name: x}, 0.0)["loss"] for name, x in fused.items()}
+            return {"likelihood": self.score(batch, {}, 1.0)["loss"], **alone, **apart}
+
+        return {**values, "parts": parts}
+
+    def _run(self, plan: Plan, terms: Mapping[str, Term], update: int | None) -> Batch:
+        model = plan.model
+        for name, term in terms.items():
+            plan.views = max(plan.views, term.views)
+            term.plan(plan, self._term_weights.at(name, update))
+        teachers = []
+        if any(term.teacher for term in terms.values()):
+            # First, so that their activations are gone before the student's are kept.
+            with torch.no_grad():
+                models = self._teacher.models(model, self.step.sub_model)
+                teachers = [self.run_teacher(teacher, plan) for teacher in models]
+        with watching_states(model) if plan.states else nullcontext({}) as states:
+            batch = self.run(plan)
+        batch.teachers, batch._states = teachers, states
+        is_weighted = self.data_flags.keys() - {"report_by_corpus"}
+        if is_weighted and model.training and not self.step.is_dummy_batch:
+            batch.weights = self.corpora.weights(plan.sample)
+        self._warn_once(batch)
+        return batch
+
+    def _losses(
+        self, batch: Batch, terms: Mapping[str, Term], update: int | None
+    ) -> tuple[dict[str, FusedLoss], dict[str, Tensor], dict[str, Tensor]]:
+        """Weighted: those that the likelihood is to make, and the others. Then those, plain."""
+        fused, apart, plain = dict[str, FusedLoss](), dict[str, Tensor](), dict[str, Tensor]()
+        for name, term in terms.items():
+            loss, weight = term.loss(batch), self._term_weights.at(name, update) * term.scale(batch)
+            if isinstance(loss, FusedLoss):
+                fused[name] = replace(loss, weight=weight * loss.weight)
+            elif term.names_its_losses and isinstance(loss, Mapping):
+                own = self._term_weights.weigh(loss, update)
+                apart.update({key: weight * value for key, value in own.items()})
+            else:
+                total = (
+                    loss if isinstance(loss, Total) else batch.total(_checked(name, loss, batch))
+                )
+                apart[name], plain[name] = weight * total.weighted, total.plain
+        return fused, apart, plain
+
+    def _warn_once(self, batch: Batch) -> None:
+        for term in list(self._others):
+            if warning := term.is_missed(batch):
+                logger.warning(warning)
+                self._others.remove(term)
+        if len(batch.heads) == 2 and not self._views_compared:
+            self._views_compared = True
+            first, second = (head.features.detach().float() for head in batch.heads)
+            if first.numel() and (first - second).abs().max() <= 1e-6 * first.abs().max():
+                logger.warning(
+                    "the second view equals the first, so their KL is 0 and the second pass is "
+                    "wasted; give the model dropout, or r3f a larger --eps"
+                )
+
+
+def _checked(name: str, loss: Any, batch: Batch) -> Tensor:
+    shape = (len(batch.sample["target"]),)
+    if not isinstance(loss, Tensor) or loss.shape not in ((), shape):
+        found = tuple(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__
+        raise ValueError(
+            f"the term {name} must return one loss per sentence, of shape {shape}, or their sum; "
+            f"got {found}"
+        )
+    return loss.to(torch.promote_types(loss.dtype, torch.float32))

@@ -1,0 +1,121 @@
+"""A term, and the terms that a single function makes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial, update_wrapper
+from math import inf
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from ..adapters.protocols import Task
+from ..functional import RowLoss
+from ..metrics import Statistic
+from ._base import Values
+from ._batch import Batch, FusedLoss, Plan, Total
+from ._flags import flag
+
+TERMS: dict[str, type["Term"]] = {}
+"""What `--loss-terms` can name."""
+
+
+@dataclass
+class TeacherConfig:
+    teacher_path: Any = flag(None, "the teacher's checkpoint; a.pt:b.pt is an ensemble")
+    teacher_data: Any = flag(None, "the teacher's data folder, if it has moved")
+
+
+class Term(nn.Module):
+    """A named loss beside the likelihood. For each batch: `plan`, `loss`, `scale` and `log`."""
+
+    config: ClassVar[type | None] = None
+    statistics: ClassVar[Sequence[Statistic]] = ()
+    views: ClassVar[int] = 1
+    teacher: ClassVar[bool] = False
+    in_validation: ClassVar[bool] = False
+    names_its_losses: ClassVar[bool] = False
+    communicates: ClassVar[bool] = True
+    dynamic_graph: ClassVar[bool] = False
+    weight_range: tuple[float, float] = (0, inf)
+
+    def __init__(self, cfg: Any, task: Task) -> None:
+        super().__init__()
+        self.cfg = cfg
+
+    @staticmethod
+    def is_on(cfg: Any) -> bool:
+        """Whether its own flags leave it a weight. If not, it costs no pass."""
+        return True
+
+    @staticmethod
+    def is_missed(batch: Batch) -> str | None:
+        """A warning, if a run that does not name this term probably should."""
+        return None
+
+    def __str__(self) -> str:
+        """Its settings, for the log."""
+        return "" if self.cfg is None else ", ".join(f"{k} {x}" for k, x in vars(self.cfg).items())
+
+    def check(self, criterion: Any) -> None:
+        """Raise if it does not suit the likelihood, or another of `criterion.terms`."""
+
+    def plan(self, plan: Plan, weight: float) -> None:
+        """Before the model runs. `weight` is that of --loss-weights and --loss-ramps."""
+
+    def loss(self, batch: Batch) -> Tensor | Total | FusedLoss | Mapping[str, Any]:
+        raise NotImplementedError(f"{type(self).__name__} must implement loss(batch)")
+
+    def scale(self, batch: Batch) -> float:
+        """Its own factor of the loss."""
+        return 1.0
+
+    def log(self, batch: Batch, total: Any) -> Values:
+        """The values of its `statistics`. `total` is the loss's sum, with no weight or scale."""
+        return {}
+
+
+class FunctionTerm(Term):
+    """`function` takes the term's config as a second argument, if it has one."""
+
+    function: ClassVar[Callable[..., Tensor]]
+    weight_range = (-inf, inf)
+
+    def _bound(self, function: Callable[..., Any]) -> Callable[[Any], Any]:
+        if self.cfg is None:
+            return function
+        return update_wrapper(partial(_with_config, function, self.cfg), function)
+
+
+def _with_config(function: Callable[..., Any], cfg: Any, argument: Any) -> Any:
+    return function(argument, cfg)
+
+
+class RowsTerm(FunctionTerm):
+    inputs: ClassVar[Callable[[Batch], Any] | None] = None
+    communicates = False
+
+    def check(self, criterion: Any) -> None:
+        if criterion.scores == "numbers":
+            raise ValueError(
+                f"the term {type(self).__name__} reads logits, and --regression-target has none; "
+                'register it with on="batch"'
+            )
+
+    def plan(self, plan: Plan, weight: float) -> None:
+        plan.logits = True
+
+    def loss(self, batch: Batch) -> RowLoss:
+        make = type(self).inputs
+        inputs = tree_map_only(Tensor, batch.positions[0].per_position, make and make(batch))
+        return RowLoss(self._bound(type(self).function), inputs)
+
+
+class BatchTerm(FunctionTerm):
+    dynamic_graph = True
+
+    def plan(self, plan: Plan, weight: float) -> None:
+        plan.separate = plan.states = True
+
+    def loss(self, batch: Batch) -> Tensor:
+        return self._bound(type(self).function)(batch)

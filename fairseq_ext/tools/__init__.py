@@ -1,0 +1,1 @@
+"""What the `fairseq-ext` commands do. Training imports none of it."""

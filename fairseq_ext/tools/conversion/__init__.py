@@ -1,0 +1,1 @@
+"""Models on their way into fairseq, and out of it."""

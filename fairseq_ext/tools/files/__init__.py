@@ -1,0 +1,1 @@
+"""The tables, recordings and tokenisers that the commands read, and atomic writing."""

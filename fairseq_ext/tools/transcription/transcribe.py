@@ -1,0 +1,75 @@
+"""The command: every clip that can be read gets its row, and every other is named."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from ...files import InputError
+from ...files.text import TextFile
+from ...metrics import edit_counts, require_editdistance
+from ..files.atomic import atomic_file
+from ..files.audio import BadClip, Recording
+from ..files.clips import list_clips
+from ..files.predictions import tsv_line
+from .recogniser import Recogniser
+from .references import read_references
+
+
+class Summary(NamedTuple):
+    clips: int
+    written: int
+    faults: list[str]
+    references: Path | None
+    errors: int = 0
+    words: int = 0
+
+
+def transcribe(
+    checkpoint: Path,
+    source: Path,
+    output: Path,
+    *,
+    references: Path | None,
+    data: Path | None,
+    encoding: str | None,
+    max_seconds: float,
+    cpu: bool,
+) -> Summary:
+    """With no `references`, a manifest's label file is used if it has one."""
+    if not max_seconds > 0:
+        raise InputError(f"--max-seconds must be greater than 0, got {max_seconds}")
+    clips, recogniser = list_clips(source, encoding), Recogniser(checkpoint, data, max_seconds, cpu)
+    if references is None and source.is_file():
+        beside = source.with_suffix(f".{recogniser.labels}")
+        references = beside if beside.is_file() else None
+    inputs = (checkpoint, source, references, *(clip.path for clip in clips))
+    if output.exists() and any(x and x.exists() and output.samefile(x) for x in inputs):
+        raise InputError(f"--output would overwrite the input {output}; choose another file")
+    wanted = []
+    if references:
+        require_editdistance("a WER", InputError)
+        wanted = read_references(TextFile(references, encoding), len(clips), recogniser)
+    written, faults, pairs = 0, [], []
+    # A file's name need not be text in any encoding.
+    with (
+        atomic_file(output) as draft,
+        draft.open("w", encoding="utf-8", errors="surrogateescape", newline="\n") as file,
+    ):
+        print("path\ttext", file=file)
+        for place, clip in enumerate(tqdm(clips, "Transcribing", unit="clip", mininterval=1)):
+            try:
+                text = recogniser(recording := Recording(clip, recogniser.rate))
+            except BadClip as fault:
+                faults.append(str(fault))
+                continue
+            print(tsv_line({"path": clip.name, "text": text}), file=file)
+            written += 1
+            faults += [recording.doubt] if recording.doubt else []
+            pairs += [(text.split(), wanted[place])] if wanted else []
+        if not written:
+            raise InputError("\n".join(faults))
+    counts = edit_counts(*zip(*pairs, strict=True)) if pairs else ()
+    return Summary(len(clips), written, faults, references, *counts)
