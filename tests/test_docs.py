@@ -271,7 +271,7 @@ def test_the_built_in_criterions_use_only_what_the_manual_documents(folder):
         for node in ast.walk(tree := ast.parse(path.read_text())):
             if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
                 assert node.attr in defined(tree) and node.attr not in names, (path, node.attr)
-            elif isinstance(node, ast.Attribute) and node.attr in names - {"__init__"}:
+            elif isinstance(node, ast.Attribute) and node.attr in names - vars(object).keys():
                 assert re.search(rf"[`.]{node.attr}\b", manual), (path, node.attr)
             elif isinstance(node, ast.ImportFrom) and node.level:
                 parent = f"fairseq_ext.criterions.{folder}"

@@ -80,7 +80,7 @@ class Batch:
     size_per_sentence: float = 1.0
     ctc_heads: Sequence[CtcHead] = ()
     teachers: Sequence[Any] = ()
-    weights: Tensor | None = None
+    sentence_weights: Tensor | None = None
     reduction: str = "sum"
     _states: Mapping[str, Any] = field(default_factory=dict)
 
@@ -107,7 +107,7 @@ class Batch:
     @property
     def decoder_states(self) -> States:
         head, values = self.heads[0], self._states.get("decoder")
-        decoder = getattr(self.model, "decoder", None)
+        decoder: Any = getattr(self.model, "decoder", None)
         if values is not None:
             return States(values, self.sample["target"] == decoder.dictionary.pad())
         if decoder is not None and isinstance(head.weight, Tensor):
@@ -132,11 +132,16 @@ class Batch:
 
     @cached_property
     def position_weight(self) -> Tensor | None:
-        return None if self.weights is None else self.positions[0].per_position(self.weights)
+        return (
+            None
+            if self.sentence_weights is None
+            else self.positions[0].per_position(self.sentence_weights)
+        )
 
     def total(self, losses: Tensor) -> Total:
         """Of a loss for each sentence, or of their sum."""
-        weighted = losses * self.weights if losses.dim() and self.weights is not None else losses
+        weights = self.sentence_weights if losses.dim() else None
+        weighted = losses if weights is None else losses * weights
         return Total(weighted.sum(), losses.detach().sum())
 
     def score(

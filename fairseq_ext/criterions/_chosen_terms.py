@@ -35,7 +35,8 @@ def _weight_flags(cfg: Any) -> tuple[Any, Any] | None:
 def choose_terms(cfg: Any, task: Task) -> tuple[dict[str, Term], TermWeights]:
     """Those that are named and have a weight, in the order of their registration."""
     names, terms = _names(cfg), {}
-    weights = TermWeights(*(_weight_flags(cfg) or (None, None)), terms=names)
+    given, ramps = _weight_flags(cfg) or (None, None)
+    weights = TermWeights(given, ramps, names)
     if weights.others and not any(TERMS[name].names_its_losses for name in names):
         raise ValueError(
             f"--loss-weights or --loss-ramps names {weights.others[0]!r}, which is not in "

@@ -8,7 +8,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from types import UnionType
+from typing import Any, Union, get_type_hints
 
 import torch
 from fairseq.dataclass import FairseqDataclass
@@ -77,10 +78,15 @@ def add_flags(config: Any, more: type, *, checked: bool) -> None:
     for field in own_fields(more):
         if field.name not in config.__dataclass_fields__:
             added: Any = copy.copy(field)
+            added.type = _as_fairseq_parses(get_type_hints(more)[field.name])
             added.metadata = field.metadata if checked else {**field.metadata, "check": None}
-            config.__dataclass_fields__[field.name] = added
-            config.__annotations__[field.name] = field.type
+            config.__dataclass_fields__ = {**config.__dataclass_fields__, field.name: added}
+            config.__annotations__[field.name] = added.type
             setattr(config, field.name, _default(field))
+
+
+def _as_fairseq_parses(hint: Any) -> Any:
+    return Union[hint.__args__] if isinstance(hint, UnionType) else hint  # noqa: UP007
 
 
 def _default(field: dataclasses.Field) -> Any:

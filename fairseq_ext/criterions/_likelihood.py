@@ -39,7 +39,7 @@ class Likelihood(Criterion):
 
     config: ClassVar[type] = LikelihoodConfig
     communicates = False
-    scores = "tokens"
+    predicts = "tokens"
     """Or classes, numbers or frames."""
     ctc_weight: float | None = None
     """Of its CTC loss, if it has one."""
@@ -93,6 +93,11 @@ class Likelihood(Criterion):
         fused, apart, plain = self._losses(batch, terms, update)
         values = self.score(batch, fused, 1.0)
         totals = values.pop("totals")
+        for name in fused.keys() - totals.keys():
+            raise ValueError(
+                f"the term {name} gives a {type(fused[name]).__name__}, which a likelihood of "
+                f"{self.predicts} cannot make; leave it out"
+            )
         plain.update({name: total.plain for name, total in totals.items()})
         for name, term in terms.items():
             values.update(term.log(batch, plain.get(name)))
@@ -122,12 +127,13 @@ class Likelihood(Criterion):
             with torch.no_grad():
                 models = self._teacher.models(model, self.step.sub_model)
                 teachers = [self.run_teacher(teacher, plan) for teacher in models]
-        with watching_states(model) if plan.states else nullcontext({}) as states:
+        watching: Any = watching_states(model) if plan.states else nullcontext({})
+        with watching as states:
             batch = self.run(plan)
         batch.teachers, batch._states = teachers, states
         is_weighted = self.data_flags.keys() - {"report_by_corpus"}
         if is_weighted and model.training and not self.step.is_dummy_batch:
-            batch.weights = self.corpora.weights(plan.sample)
+            batch.sentence_weights = self.corpora.weights(plan.sample)
         self._warn_once(batch)
         return batch
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import fields, is_dataclass
+from dataclasses import MISSING, fields, is_dataclass
 from functools import wraps
 from typing import Any, TypeVar
 
@@ -50,6 +50,10 @@ def register_term(
     check_choice("views", str(views), ("1", "2"))
     if dataclass is not None and not is_dataclass(dataclass):
         raise TypeError(f"the flags of the term {name} must be a dataclass, got {dataclass!r}")
+
+    for field in own_fields(dataclass) if dataclass else ():
+        if field.default is MISSING and field.default_factory is MISSING:
+            raise ValueError(f"the flag {field.name} of the term {name} needs a default")
 
     def add(given: T) -> T:
         term: Any = given

@@ -14,7 +14,7 @@ from ..functional import RowLoss
 from ..metrics import Statistic
 from ._base import Values
 from ._batch import Batch, FusedLoss, Plan, Total
-from ._flags import flag
+from ._flags import flag, own_fields
 
 TERMS: dict[str, type["Term"]] = {}
 """What `--loss-terms` can name."""
@@ -55,7 +55,8 @@ class Term(nn.Module):
 
     def __str__(self) -> str:
         """Its settings, for the log."""
-        return "" if self.cfg is None else ", ".join(f"{k} {x}" for k, x in vars(self.cfg).items())
+        names = [field.name for field in own_fields(self.config)] if self.config else []
+        return ", ".join(f"{name} {getattr(self.cfg, name)}" for name in names)
 
     def check(self, criterion: Any) -> None:
         """Raise if it does not suit the likelihood, or another of `criterion.terms`."""
@@ -96,7 +97,7 @@ class RowsTerm(FunctionTerm):
     communicates = False
 
     def check(self, criterion: Any) -> None:
-        if criterion.scores == "numbers":
+        if criterion.predicts == "numbers":
             raise ValueError(
                 f"the term {type(self).__name__} reads logits, and --regression-target has none; "
                 'register it with on="batch"'

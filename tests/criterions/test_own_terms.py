@@ -144,12 +144,13 @@ def test_a_weight_of_0_turns_a_term_off(data):
 def test_a_terms_flags_and_a_prefix(data, caplog):
     caplog.set_level(logging.INFO)
     flags = f"{TRANSFORMER} {FUSED} --ignore-prefix-size 1 --loss-terms margin --margin-size 0.25"
+    flags += " --margin-cap 0.5"
     _, model, criterion, sample = build(data, flags)
     logits, target = model(**sample["net_input"])[0][:, 1:], sample["target"][:, 1:]
-    gaps = (logits - logits.gather(-1, target[..., None]) + 0.25).clamp(min=0).mean(-1)
+    gaps = (logits - logits.gather(-1, target[..., None]) + 0.25).clamp(0, 0.5).mean(-1)
     expected = token_losses(logits, target, ignore=1).sum() + gaps[target != 1].sum()
     assert_same_loss(criterion(model, sample)[0], expected, model)
-    assert "the loss has the terms margin (margin_size 0.25)" in caplog.text
+    assert "the loss has the terms margin (margin_size 0.25, margin_cap 0.5)" in caplog.text
 
 
 KERNELS = "--encoder-kernel-size-list [3] --decoder-kernel-size-list [3]"
@@ -245,6 +246,7 @@ def test_a_token_loss_with_a_config_that_knows_nothing_of_ours(data, model):
         ("margin --loss-weights margin=1,marign=2", "names 'marign', which is not in --loss-terms"),
         ("r3f --loss-weights r3f=-1", "the weight of 'r3f' must be finite and at least 0"),
         ("distill --loss-weights distill=3", r"the weight of 'distill' must be in \[0, 2.0\]"),
+        ("aligned", "Alignments, which a likelihood of tokens cannot make"),
         ("cr_ctc", "needs --criterion fused_ctc"),
     ],
 )

@@ -432,4 +432,4 @@ def test_a_task_that_has_such_a_flag_keeps_it(data, monkeypatch):
     task.args = args  # as a task of the older kind has
     criterion = task.build_criterion(args)
     task.load_dataset("train")
-    assert not criterion.is_weighted
+    assert not criterion.data_flags

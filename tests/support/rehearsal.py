@@ -198,12 +198,12 @@ def start():
         "get_device_properties": card,
         "get_device_capability": (8, 0),
         "max_memory_allocated": 0,
+        "get_rng_state": torch.get_rng_state(),
     }
     silent = (
         "set_device",
         "empty_cache",
         "reset_peak_memory_stats",
-        "get_rng_state",
         "set_rng_state",
     )
     for name, answer in (answers | dict.fromkeys(silent)).items():

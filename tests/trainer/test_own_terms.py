@@ -11,7 +11,9 @@ from fairseq.trainer import Trainer
 from tests.criterions.test_own_terms import FUSED, OWN_TERMS, own_terms
 from tests.criterions.test_ranks import assert_same_run
 from tests.criterions.test_terms import flat_gradient
+from tests.support import faults
 from tests.support.commands import (
+    ROOT,
     TRAINING,
     TRANSFORMER,
     assert_same_weights,
@@ -21,6 +23,7 @@ from tests.support.commands import (
 )
 from tests.support.models import SPEECH, build, parsed
 from tests.support.references import symmetric, token_losses
+from tests.trainer import test_ranks_together as together
 
 TERMS = "--loss-terms r3f,distill,margin,probe --eps 1 --margin-size 2 --loss-ramps margin=4"
 NORMS = [f"gnorm_{x}" for x in ("likelihood", "r3f", "distill", "margin", "probe")]
@@ -42,7 +45,7 @@ def fit(data, teacher, tmp_path_factory):
     [
         "--ddp-backend legacy_ddp",
         "--ddp-backend pytorch_ddp",
-        "--ddp-backend pytorch_ddp --checkpoint-activations",
+        "--ddp-backend legacy_ddp --checkpoint-activations",
     ],
 )
 def test_two_ranks_equal_one_process(fit, flags):
@@ -51,6 +54,15 @@ def test_two_ranks_equal_one_process(fit, flags):
     assert_same_run(ranks, alone)
     for key in [*NORMS, "loss_margin", "loss_probe"]:
         assert any(ranks.column(key))
+        assert ranks.column(key) == pytest.approx(alone.column(key), rel=2e-3, abs=1.1e-3)
+
+
+def test_checkpointed_layers_under_torchs_ddp(fit):
+    flags = "--term-gradients-every 1 --loss-terms r3f,distill,margin"
+    ranks = fit(f"{flags} --ddp-backend pytorch_ddp --checkpoint-activations", ranks=2)
+    alone = fit(f"{flags} --update-freq 2")
+    assert_same_run(ranks, alone)
+    for key in NORMS[:-1]:
         assert ranks.column(key) == pytest.approx(alone.column(key), rel=2e-3, abs=1.1e-3)
 
 
@@ -64,24 +76,43 @@ def test_the_norms_change_no_update_and_come_only_when_due(fit, flags):
     assert [any(key in record for key in NORMS) for record in measured.records()] == [0, 0, 1] * 2
 
 
-@pytest.mark.parametrize("precision", ["--fp16", "--memory-efficient-fp16"])
-@pytest.mark.sampled("--fp16")
-def test_the_norms_are_free_of_the_loss_scale(fit, precision):
+def test_the_norms_are_free_of_the_loss_scale(fit):
     flags = "--term-gradients-every 1 --update-freq 2"
     # The scale grows at every update.
-    half = fit(f"{flags} {precision} --fp16-init-scale 2 --fp16-scale-window 1")
+    half = fit(f"{flags} --fp16 --fp16-init-scale 2 --fp16-scale-window 1")
     for key in NORMS:
         assert half.column(key)[:3] == pytest.approx(fit(flags).column(key)[:3], rel=0.03)
+
+
+@pytest.mark.parametrize("precision", together.PRECISIONS)
+@pytest.mark.sampled("fp16|amp")
+def test_a_lone_likelihood_has_the_whole_norm_through_every_fault(data, tmp_path, precision):
+    plan = together.OUT_OF_MEMORY["legacy_ddp"] + together.OVERFLOWS * (precision != "fp32")
+    flags = f"{together.FLAGS} {together.PRECISIONS[precision]} --ddp-backend legacy_ddp --no-save"
+    flags += " --loss-terms none --term-gradients-every 1 --fp16-init-scale 16384"
+    prelude = [faults.amp_on_cpu, partial(faults.misfortunes, plan)]
+    result = train(data, tmp_path, flags, prelude=prelude, ranks=2)
+    assert "OOM" in result.log and len(result.records()) == 7
+    assert ("overflow" in result.log) == (precision != "fp32")
+    # A planted overflow strikes the first backward pass alone, which is the likelihood's.
+    measured = [x for x in result.records() if "gnorm_likelihood" in x]
+    assert len(measured) >= 5
+    for record in measured:
+        assert record["gnorm_likelihood"] == pytest.approx(record["gnorm"], rel=0.01)
 
 
 def first_update(data, flags, halves=1):
     flags = f"{flags} {TRAINING} --term-gradients-every 1"
     task, model, criterion, sample = build(data, flags)
     cfg = convert_namespace_to_omegaconf(copy.deepcopy(parsed(data, flags)))
-    cfg.distributed_training.distributed_world_size, before = 1, copy.deepcopy(model)
+    cfg.distributed_training.distributed_world_size, before = 1, build(data, flags).model
     with metrics.aggregate(new_root=True) as meters:
         Trainer(cfg, task, model, criterion).train_step([sample] * halves)
-    return {key: x.avg for key, x in meters.items() if key.startswith("gnorm")}, before, sample
+    return (
+        {key: float(x.avg) for key, x in meters.items() if key.startswith("gnorm")},
+        before,
+        sample,
+    )
 
 
 def test_each_norm_is_that_of_its_terms_gradient(data):
@@ -97,7 +128,9 @@ def test_each_norm_is_that_of_its_terms_gradient(data):
     formulas["gnorm"] = lambda z: sum(f(z) for f in parts)
     for key, formula in formulas.items():
         loss = 3 * formula(model(**sample["net_input"])[0])[live].sum() / live.sum()
-        assert float(norms[key]) == pytest.approx(flat_gradient(loss, model).norm(), 1e-4, 1e-6)
+        assert float(norms[key]) == pytest.approx(
+            flat_gradient(loss, model).norm().item(), 1e-4, 1e-6
+        )
 
 
 @pytest.mark.parametrize("kind", ["ctc", "joint"])
@@ -126,10 +159,17 @@ def test_the_norms_of_a_models_losses_that_differ_between_ranks(job, tmp_path):
     assert not any(ranks.column("gnorm_likelihood"))
 
 
-def test_the_norms_are_refused_where_they_cannot_be_right(data, tmp_path):
-    flags = f"{FUSED} --term-gradients-every 5 --use-bmuf --max-update 1"
-    log = train(data, tmp_path, flags, check=False, ranks=2).log
-    assert "--term-gradients-every does not work with --use-bmuf" in log
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--use-bmuf", "--use-bmuf"),
+        ("--loss-terms probe --checkpoint-activations", "a term that has weights"),
+    ],
+)
+def test_the_norms_are_refused_where_they_cannot_be_right(data, tmp_path, flags, cause):
+    flags += f" {FUSED} --term-gradients-every 5 --max-update 1"
+    log = train(data, tmp_path, flags, check=False, ranks=2, user_dir=OWN_TERMS).log
+    assert f"--term-gradients-every does not work with {cause}" in log
 
 
 def test_a_weight_for_a_term_that_is_not_named_is_refused(data, tmp_path):
@@ -141,6 +181,20 @@ def test_a_fresh_process_then_validation(data, tmp_path):
     flags = "--criterion own_power --power 1.5 --loss-terms margin --margin-size 3 --max-update 2"
     command = f"fairseq-train {data} --user-dir {OWN_TERMS} {TRAINING} {TRANSFORMER} {flags}"
     log = execute(f"{command} --save-dir {tmp_path} --distributed-world-size 1").stdout
-    assert "margin (margin_size 3.0)" in log and '"loss_margin"' in log and "is fused" in log
-    options = f"{data} --path {tmp_path}/checkpoint_last.pt --user-dir {OWN_TERMS} --cpu"
+    assert "margin (margin_size 3.0," in log and '"loss_margin"' in log and "is fused" in log
+    options = f"{data} --task translation --batch-size 8 --user-dir {OWN_TERMS} --cpu"
+    options += f" --path {tmp_path}/checkpoint_last.pt"
     assert "nll_loss" in run("validate", options).log
+
+
+@pytest.mark.parametrize("name", ["fused_label_smoothed_cross_entropy", "own_power"])
+def test_under_hydra_in_a_fresh_process(data, tmp_path, name):
+    command = (
+        f"fairseq-hydra-train --config-dir {ROOT}/criterions "
+        f"--config-name fused_label_smoothed_cross_entropy task.data={data} "
+        f"common.user_dir={OWN_TERMS} criterion._name={name} optimization.max_update=1 "
+        "checkpoint.no_save=true +criterion.loss_terms=[margin] +criterion.margin_size=3 "
+        "+criterion.loss_weights.margin=0.5 +criterion.term_gradients_every=1"
+    )
+    log = execute(command, cwd=tmp_path).stdout
+    assert "(margin_size 3.0, margin_cap None), with margin=0.5" in log and "gnorm_margin" in log

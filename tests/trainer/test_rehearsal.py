@@ -86,6 +86,18 @@ def test_a_criterion(job, tmp_path, name):
     assert_waits_no_more_than_stock(job, name, tmp_path, backend)
 
 
+@pytest.mark.parametrize("name", ["fused_cross_entropy", "fused_masked_lm", "fused_ctc"])
+@pytest.mark.sampled("entropy")
+def test_a_users_terms(job, teacher, tmp_path, name):
+    terms = "confidence,states" if "cross" not in name else "everything,states,distill"
+    flags = f"--loss-terms {terms} --loss-backend torch --term-gradients-every 2"
+    flags += f" --teacher-path {teacher} --distill-divergence jsd" * ("distill" in terms)
+    result = run(job, name, tmp_path, flags, user_dir=ROOT / "tests/support/own_terms")
+    assert result.column("gnorm_states")[1] and "logits path" not in result.log
+    waits = [x.partition(":")[0] for x in last_waits(result) if "ctc.py" not in x]
+    assert [x for x in waits if x.startswith("_ext")] == ["_ext/metrics/_reducer.py"]
+
+
 @pytest.mark.parametrize(
     ("name", "flags"),
     [

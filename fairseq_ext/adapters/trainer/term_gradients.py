@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import chain
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from fairseq.distributed.utils import all_gather_list
 from fairseq.logging import metrics
+from fairseq.utils import has_parameters
 from torch import Tensor
 
 from ..model import communicates, has_checkpointed_layers
@@ -58,6 +60,13 @@ class TermGradients:
         obstacles = {
             f"--ddp-backend {backend}": trainer.is_fsdp or backend == "slowmo",
             "--use-bmuf": trainer.cfg.optimization.use_bmuf,
+            # Its own backward passes would set off the wrapper around the criterion's weights.
+            f"a term that has weights, --checkpoint-activations and {backend}": (
+                backend in ("c10d", "pytorch_ddp")
+                and trainer.data_parallel_world_size > 1
+                and has_checkpointed_layers(trainer.get_model())
+                and has_parameters(trainer.get_criterion())
+            ),
             "a model that communicates in its passes": communicates(trainer.get_model()),
         }
         for obstacle in (name for name, found in obstacles.items() if found and self.every):
@@ -125,8 +134,10 @@ class TermGradients:
             # In blocks, since a sum of very many squares in fp32 loses digits.
             norm = torch.stack([block.norm() for block in total.split(2**16)]).norm()
             value = float(norm) / self._scale / sample_size
-            metrics.log_scalar(f"gnorm_{name}", value, priority=_PRIORITY, round=3)
-            _keep_three_digits(f"gnorm_{name}", value)
+            # In fp16 a part may overflow although the whole does not. It would spoil the means.
+            if math.isfinite(value):
+                metrics.log_scalar(f"gnorm_{name}", value, priority=_PRIORITY)
+                _keep_three_digits(f"gnorm_{name}", value)
 
 
 def _keep_three_digits(name: str, value: float) -> None:

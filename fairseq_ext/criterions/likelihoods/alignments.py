@@ -36,7 +36,7 @@ def align(
     parts = [features for group in groups for features in group.features]
     shares = torch.tensor([factor * x.weight for x in groups for _ in x.features], device="cpu")
     shares = shares.to(parts[0].device, non_blocking=True)[:, None].expand(-1, len(sizes))
-    shares = shares if batch.weights is None else shares * batch.weights
+    shares = shares if batch.sentence_weights is None else shares * batch.sentence_weights
     result = linear_ctc_loss(
         torch.cat(parts) if len(parts) > 1 else parts[0],
         head.weight,

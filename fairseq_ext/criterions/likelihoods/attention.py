@@ -55,7 +55,9 @@ class TokensWithAlignment(TokenCriterion):
 
     def score(self, batch: Batch, losses: Mapping[str, FusedLoss], weight: float) -> Values:
         values, model, sample = super().score(batch, losses, weight), batch.model, batch.sample
-        total = sum(_alignment_loss(model, x.output, sample, batch.weights) for x in batch.scored)
+        total = sum(
+            _alignment_loss(model, x.output, sample, batch.sentence_weights) for x in batch.scored
+        )
         weighted = weight * self.cfg.alignment_lambda * total
         return {
             **values,

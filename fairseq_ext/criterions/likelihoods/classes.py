@@ -21,12 +21,14 @@ from .. import (
     Sample,
     SmoothingConfig,
     Task,
+    TeacherKL,
     Total,
     Values,
     ViewsKL,
     class_names,
     flag,
     number,
+    of_kind,
     read_numbers,
     within,
 )
@@ -120,7 +122,7 @@ class Classes(Likelihood):
             raise ValueError("--criterion sentence_prediction_r3f needs --task sentence_prediction")
         added = [one for one in self.statistics if one not in Classes.statistics]
         self.statistics = (*_statistics(cfg), *added)
-        self.scores = "numbers" if cfg.regression_target else "classes"
+        self.predicts = "numbers" if cfg.regression_target else "classes"
         super().__init__(cfg, task)
         if cfg.regression_target:
             for name in (name for name in _FOR_CLASSES if getattr(cfg, name)):
@@ -155,7 +157,7 @@ class Classes(Likelihood):
             how: Any = {"detach": True, "separate": plan.separate or plan.read is not None}
             views = self.twin_outputs(model, sample, logits, noise=plan.noise, **how)
         target, host = model.get_targets(sample, [views[0]]), None
-        if self.scores == "classes":
+        if self.predicts == "classes":
             target, host = target.flatten(), _checked_labels(self.on_host(target), len(views[0]))
         reading = plan.read and plan.read(outputs[0])
         heads = [
@@ -172,9 +174,10 @@ class Classes(Likelihood):
         # The scored views count as further rows, so the metrics are their means.
         head, outputs = batch.heads[0], torch.cat([head.features for head in batch.scored])
         added: Any = 0
-        if self.scores == "numbers":
+        if self.predicts == "numbers":
             values = self._regress(outputs, torch.cat([head.target] * len(batch.scored)))
-            totals = {name: _squared_difference(batch, loss) for name, loss in losses.items()}
+            kls = of_kind(losses, ViewsKL) | of_kind(losses, TeacherKL)
+            totals = {name: _squared_difference(batch, loss) for name, loss in kls.items()}
             added = sum(total.weighted for total in totals.values())
         else:
             values, totals = self._classify(outputs, head.host_target.repeat(len(batch.scored))), {}

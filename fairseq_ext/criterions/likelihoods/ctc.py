@@ -53,7 +53,7 @@ class Ctc(Likelihood):
         *(ErrorRate(name, optional=True) for name in ("uer", "wer", "raw_wer")),
         TOO_SHORT,
     )
-    scores, ctc_weight = "frames", 1.0
+    predicts, ctc_weight = "frames", 1.0
     dynamic_graph = True  # LayerDrop, and the frozen first updates
 
     def __init__(self, cfg: CtcConfig, task: Task) -> None:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...functional import LOG_PROBS, ObjectiveOutput
-from ...metrics import Mean, Perplexity, Ratio
+from ...metrics import Mean, Perplexity, Ratio, Statistic
 from .. import Batch, Model, Plan, Rows, Sample, SmoothingConfig, Task, Values, flag, within
 from .tokens import NLL, CrossEntropyConfig, Tokens, nll_loss
 
@@ -44,7 +44,7 @@ class TokenCriterion(Tokens):
     """Label-smoothed cross-entropy, with every shared flag and term. Override `token_loss`."""
 
     config = TokenConfig
-    statistics = (Mean("loss", bits=True), *BESIDE_THE_LOSS)
+    statistics: tuple[Statistic, ...] = (Mean("loss", bits=True), *BESIDE_THE_LOSS)
 
     def __init__(self, cfg: TokenConfig, task: Task) -> None:
         super().__init__(cfg, task)

@@ -50,7 +50,7 @@ class ModelCriterion(Criterion):
         self._weights.check_others()
         self._log_keys = read_names(cfg.log_keys)
         if str(cfg.can_sum).lower() == "false":
-            self.__dict__["logging_outputs_can_be_summed"] = lambda: False
+            vars(self).update(logging_outputs_can_be_summed=lambda: False)  # type: ignore[attr-defined]
 
     def compute(self, model: Model, sample: Sample) -> Values:
         try:

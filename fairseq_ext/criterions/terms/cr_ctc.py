@@ -34,7 +34,7 @@ class CrCtc(Term):
         )
 
     def check(self, criterion: Likelihood) -> None:
-        if criterion.scores != "frames":
+        if criterion.predicts != "frames":
             raise ValueError(
                 "--loss-terms cr_ctc needs --criterion fused_ctc, for a model with no decoder"
             )

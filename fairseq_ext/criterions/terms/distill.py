@@ -79,7 +79,7 @@ class Distill(Term):
 
     def check(self, criterion: Likelihood) -> None:
         for name, default in (("temperature", 1), ("divergence", "forward")):
-            if criterion.scores == "numbers" and getattr(self.cfg, f"distill_{name}") != default:
+            if criterion.predicts == "numbers" and getattr(self.cfg, f"distill_{name}") != default:
                 raise ValueError(
                     f"--distill-{name} is for classes; leave it out with --regression-target"
                 )

@@ -60,7 +60,7 @@ class R3F(Term):
         return f"weight {self._weight:g} {scale}, {self.cfg.noise_type} noise with eps {eps}"
 
     def check(self, criterion: Likelihood) -> None:
-        if self.cfg.r3f_include_padding and criterion.scores == "frames":
+        if self.cfg.r3f_include_padding and criterion.predicts == "frames":
             raise ValueError("--r3f-include-padding is for text; leave it out with fused_ctc")
         if self.cfg.r3f_include_padding and "rdrop" in criterion.terms:
             raise ValueError(

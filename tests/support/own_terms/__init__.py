@@ -1,5 +1,7 @@
 """A user's terms and likelihood. As in most such modules, fairseq is imported first."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +9,7 @@ import torch.nn.functional as F
 from fairseq.criterions import register_criterion
 
 from fairseq_ext.criterions import (
+    Alignments,
     CriterionConfig,
     Term,
     TokenCriterion,
@@ -51,12 +54,13 @@ def everything(rows):
 @dataclass
 class MarginConfig:
     margin_size: float = flag(1.0, "how far the target must lead", within())
+    margin_cap: float | None = None
 
 
 @register_term("margin", dataclass=MarginConfig)
 def margin(rows, cfg):
     gaps = rows.logits - rows.logits.gather(1, rows.target[:, None])
-    return (gaps + cfg.margin_size).clamp(min=0).mean(-1)
+    return (gaps + cfg.margin_size).clamp(0, cfg.margin_cap).mean(-1)
 
 
 @register_term("states", on="batch")
@@ -84,6 +88,12 @@ class Probe(Term):
         return (batch.encoder_states.mean() @ self.weight.float() - 1).square()
 
 
+@register_term("aligned")
+class Aligned(Term):
+    def loss(self, batch):
+        return Alignments([batch.heads[0].features])
+
+
 @register_term("needy")
 def needy(rows):
     return (rows.second_logits - rows.logits).sum(-1)
@@ -107,7 +117,8 @@ class OwnCrossEntropy(TokenCriterion):
 
 @dataclass
 class PowerConfig(CriterionConfig):
-    power: float = 2.0
+    __annotations__ = {"power": float}  # fairseq cannot parse a postponed one
+    power = 2.0
 
 
 @register_criterion("own_power", dataclass=PowerConfig)
