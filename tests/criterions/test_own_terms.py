@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import pickle
 from argparse import Namespace
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fairseq import utils
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
 from fairseq_ext.criterions import register_term
 from tests.criterions.test_terms import (  # noqa: F401
@@ -20,7 +22,7 @@ from tests.criterions.test_terms import (  # noqa: F401
     prepared,
 )
 from tests.support.commands import DECODER, ENCODER, ROOT, TRANSFORMER
-from tests.support.models import LSTM, MASKED_LM, SPEECH, assert_same_loss, build, logged
+from tests.support.models import LSTM, MASKED_LM, SPEECH, assert_same_loss, build, logged, parsed
 from tests.support.references import kl, token_losses
 
 OWN_TERMS = ROOT / "tests/support/own_terms"
@@ -254,6 +256,22 @@ def test_a_mistake_is_named(data, flags, message):
     with pytest.raises(ValueError, match=message):
         _, model, criterion, sample = build(data, f"{TRANSFORMER} {FUSED} --loss-terms {flags}")
         criterion(model, sample)
+
+
+def test_each_tokens_loss_and_a_batch_with_no_token(data):
+    flags = f"{MASKED_LM} --criterion own_power --loss-terms confidence,margin,rdrop"
+    _, model, criterion, sample = build(data, flags)
+    each, total = (criterion(model, sample, reduce)[0] for reduce in (False, True))
+    torch.testing.assert_close(each.sum(), total)
+    sample["target"].fill_(1)
+    nothing = criterion(model, sample)[0]
+    assert nothing == 0 and not flat_gradient(nothing, model).any()
+
+
+def test_a_config_with_a_terms_flags_can_be_sent_to_a_spawned_rank(data):
+    args = parsed(data, f"{TRANSFORMER} --criterion own_power --margin-size 3")
+    cfg = pickle.loads(pickle.dumps(convert_namespace_to_omegaconf(copy.deepcopy(args))))
+    assert cfg.criterion.margin_size == 3
 
 
 def test_a_regression_has_no_rows(prepared):  # noqa: F811

@@ -4,8 +4,10 @@ import copy
 from functools import cache, partial
 
 import pytest
+import torch
 from fairseq import metrics
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+from fairseq.modules.checkpoint_activations import checkpoint_wrapper
 from fairseq.trainer import Trainer
 
 from tests.criterions.test_own_terms import FUSED, OWN_TERMS, own_terms
@@ -18,10 +20,11 @@ from tests.support.commands import (
     TRANSFORMER,
     assert_same_weights,
     execute,
+    resumes_exactly,
     run,
     train,
 )
-from tests.support.models import SPEECH, build, parsed
+from tests.support.models import MULTILINGUAL, SPEECH, build, parsed
 from tests.support.references import symmetric, token_losses
 from tests.trainer import test_ranks_together as together
 
@@ -198,3 +201,37 @@ def test_under_hydra_in_a_fresh_process(data, tmp_path, name):
     )
     log = execute(command, cwd=tmp_path).stdout
     assert "(margin_size 3.0, margin_cap None), with margin=0.5" in log and "gnorm_margin" in log
+
+
+def test_the_norms_where_a_task_calls_the_criterion_for_each_pair(data, tmp_path):
+    flags = f"{FUSED} --loss-terms states --loss-weights states=1e-6 --term-gradients-every 1"
+    how = {"model": MULTILINGUAL["multilingual_translation"], "user_dir": OWN_TERMS, "ranks": 2}
+    result = train(data / "multi", tmp_path, f"{flags} --max-update 3 --no-save", **how)
+    assert result.column("gnorm_likelihood") == pytest.approx(result.column("gnorm"), rel=2e-3)
+    assert all(0 < norm < 1e-4 for norm in result.column("gnorm_states"))
+
+
+def test_a_checkpointed_batch_norm_is_not_updated_by_the_norms(data):
+    def running_mean(every):
+        flags = f"{TRANSFORMER} {FUSED} {TRAINING} --term-gradients-every {every}"
+        task, model, criterion, sample = build(data, flags)
+        model.norm = norm = checkpoint_wrapper(torch.nn.BatchNorm1d(16))
+        model.decoder.layers[0].fc2.register_forward_hook(lambda *x: norm(x[2].mT).mT)
+        cfg = convert_namespace_to_omegaconf(copy.deepcopy(parsed(data, flags)))
+        cfg.distributed_training.distributed_world_size = 1
+        with metrics.aggregate(new_root=True):
+            Trainer(cfg, task, model, criterion).train_step([sample])
+        return norm.running_mean
+
+    assert torch.equal(running_mean(0), running_mean(1)) and running_mean(0).any()
+
+
+@resumes_exactly
+def test_a_term_with_weights_of_its_own_resumes(data, tmp_path):
+    flags = (
+        f"{FUSED} --loss-terms probe --loss-ramps probe=5 --save-interval-updates 1 --max-update"
+    )
+    whole = train(data, tmp_path / "whole", f"{flags} 4", user_dir=OWN_TERMS)
+    for updates in (2, 4):
+        resumed = train(data, tmp_path / "resumed", f"{flags} {updates}", user_dir=OWN_TERMS)
+    assert_same_weights(resumed.weights, whole.weights, tolerance=0)

@@ -117,7 +117,7 @@ class TermGradients:
             self._log_norms(trainer, float(sample_size) or 1.0)
         self._weights, self._sums = [], {}
         # fairseq would show a meter that this interval has not fed as None.
-        for meters in metrics.get_active_aggregators() if self.every else ():
+        for meters in metrics.get_active_aggregators():
             for entry in [x for x in meters.priorities if x[0] == _PRIORITY]:
                 if not meters[entry[-1]].count:
                     del meters[entry[-1]]
