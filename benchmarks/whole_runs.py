@@ -20,8 +20,10 @@ _RUN = "--lr 1e-4 --max-update 4 --log-interval 1 --disable-validation --no-save
 def _rows(data: Path | None, options: str, stock: str, fused: str) -> list[list[str]]:
     speeds: dict[str, list[float]] = {stock: [], fused: []}
     peaks = dict.fromkeys(speeds, 0.0)
+    # With freed memory kept, stock would need 10 GB for the larger batch.
+    sentences = 32 if keeps_freed_memory() else 48
     for name in [stock, fused] * 2:
-        flags = f"{options} --criterion {name} {_RUN}"
+        flags = f"{options} --batch-size {sentences} --criterion {name} {_RUN}"
         log, usage = usage_of(partial(pipeline.train, data, WORK / "whole-run", flags))
         speeds[name] += [record["wps"] for record in read_records(log, "train_inner")[1:]]
         peaks[name] = max(peaks[name], usage.peak_megabytes)
@@ -46,7 +48,7 @@ def _compare(data: Path | None, options: str, stock: str, fused: str) -> str:
 
 def translation() -> str:
     options = (
-        "--task dummy_mt --dict-size 255996 --src-len 32 --tgt-len 32 --batch-size 48 "
+        "--task dummy_mt --dict-size 255996 --src-len 32 --tgt-len 32 "
         f"{pipeline.transformer(dim=256, ffn=1024)} --share-all-embeddings --label-smoothing 0.1"
     )
     return _compare(None, options, STOCK, FUSED)
@@ -65,7 +67,7 @@ def masked_lm(multi30k: Path) -> str:
     files = (*texts, "--srcdict", folder / "words.txt")
     run("fairseq-preprocess", "--only-source", *files, "--destdir", folder, log=folder / "log")
     options = (
-        "--task masked_lm --tokens-per-sample 128 --batch-size 48 --arch roberta "
+        "--task masked_lm --tokens-per-sample 128 --arch roberta "
         "--encoder-layers 2 --encoder-embed-dim 256 --encoder-ffn-embed-dim 1024 "
         "--encoder-attention-heads 4"
     )

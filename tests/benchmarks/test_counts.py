@@ -17,6 +17,14 @@ cost_of = cache(counts.cost_of)
 with_kernels = pytest.mark.skipif(not INTERPRETED, reason="needs Triton's interpreter")
 
 
+@pytest.mark.slow
+@with_kernels
+def test_stocks_code_on_deferred_logits():
+    ours, stock = counts.deferred_cost(USUAL), cost_of("cross-entropy", USUAL, None)
+    assert stock.modelled_seconds / ours.modelled_seconds >= 1.5
+    assert stock.peak_bytes / ours.peak_bytes >= 4 and not ours.host_waits
+
+
 def test_the_counter_on_a_step_that_can_be_counted_by_hand():
     def make_step():
         x = torch.empty(1000, 64, dtype=torch.half, device="meta")
