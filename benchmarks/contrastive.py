@@ -35,7 +35,7 @@ def _contender(fused: bool, batch: int) -> Step:
 
 
 def _contenders() -> dict[str, Step]:
-    return {OURS: _contender(True, 16384), "plain formula": _contender(False, 16384)}
+    return {OURS: _contender(True, 12288), "plain formula": _contender(False, 12288)}
 
 
 def loss() -> str:

@@ -17,13 +17,12 @@ from examples.translation import pipeline
 _RUN = "--lr 1e-4 --max-update 4 --log-interval 1 --disable-validation --no-save --cpu"
 
 
-def _rows(data: Path | None, options: str, stock: str, fused: str) -> list[list[str]]:
+def _rows(data: Path | None, options: str, smaller: str, stock: str, fused: str) -> list[list[str]]:
+    """With freed memory kept, stock needs the flags `smaller` to stay under 8 GB."""
     speeds: dict[str, list[float]] = {stock: [], fused: []}
     peaks = dict.fromkeys(speeds, 0.0)
-    # With freed memory kept, stock would need 10 GB for the larger batch.
-    sentences = 32 if keeps_freed_memory() else 48
     for name in [stock, fused] * 2:
-        flags = f"{options} --batch-size {sentences} --criterion {name} {_RUN}"
+        flags = f"{options} {smaller * keeps_freed_memory()} --criterion {name} {_RUN}"
         log, usage = usage_of(partial(pipeline.train, data, WORK / "whole-run", flags))
         speeds[name] += [record["wps"] for record in read_records(log, "train_inner")[1:]]
         peaks[name] = max(peaks[name], usage.peak_megabytes)
@@ -40,18 +39,18 @@ def _rows(data: Path | None, options: str, stock: str, fused: str) -> list[list[
     ]
 
 
-def _compare(data: Path | None, options: str, stock: str, fused: str) -> str:
-    default, kept = both_ways(_rows, data, options, stock, fused)
+def _compare(data: Path | None, options: str, smaller: str, stock: str, fused: str) -> str:
+    default, kept = both_ways(_rows, data, options, smaller, stock, fused)
     header = ["Criterion", "Allocator", "Peak MB", "× stock", "Words per second", "× stock"]
     return table(header, default + kept)
 
 
 def translation() -> str:
     options = (
-        "--task dummy_mt --dict-size 255996 --src-len 32 --tgt-len 32 "
+        "--task dummy_mt --dict-size 255996 --src-len 32 --tgt-len 32 --batch-size 48 "
         f"{pipeline.transformer(dim=256, ffn=1024)} --share-all-embeddings --label-smoothing 0.1"
     )
-    return _compare(None, options, STOCK, FUSED)
+    return _compare(None, options, "--dict-size 127996", STOCK, FUSED)
 
 
 def masked_lm(multi30k: Path) -> str:
@@ -67,8 +66,8 @@ def masked_lm(multi30k: Path) -> str:
     files = (*texts, "--srcdict", folder / "words.txt")
     run("fairseq-preprocess", "--only-source", *files, "--destdir", folder, log=folder / "log")
     options = (
-        "--task masked_lm --tokens-per-sample 128 --arch roberta "
+        "--task masked_lm --tokens-per-sample 128 --batch-size 48 --arch roberta "
         "--encoder-layers 2 --encoder-embed-dim 256 --encoder-ffn-embed-dim 1024 "
         "--encoder-attention-heads 4"
     )
-    return _compare(folder, options, "masked_lm", "fused_masked_lm")
+    return _compare(folder, options, "--batch-size 32", "masked_lm", "fused_masked_lm")

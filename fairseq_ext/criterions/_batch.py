@@ -109,7 +109,9 @@ class Batch:
         head, values = self.heads[0], self._states.get("decoder")
         decoder: Any = getattr(self.model, "decoder", None)
         if values is not None:
-            return States(values, self.sample["target"] == decoder.dictionary.pad())
+            net_input = self.sample["net_input"]
+            tokens = net_input.get("prev_output_tokens", net_input["src_tokens"])
+            return States(values, tokens == decoder.dictionary.pad())
         if decoder is not None and isinstance(head.weight, Tensor):
             return States(head.features, head.target == decoder.dictionary.pad())
         return self._refuse("decoder")

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -49,6 +50,7 @@ class Likelihood(Criterion):
     def __init__(self, cfg: LikelihoodConfig, task: Task) -> None:
         super().__init__(cfg, task)
         self.terms, self._term_weights = choose_terms(cfg, task)
+        # So that the trainer finds their weights.
         self._trained_terms = nn.ModuleList(self.terms.values())
         for term in self.terms.values():
             term.check(self)
@@ -68,7 +70,7 @@ class Likelihood(Criterion):
             named = [f"{name} ({x})" if str(x) else name for name, x in self.terms.items()]
             weights = f", with {self._term_weights}" * bool(str(self._term_weights))
             logger.info(f"the loss has the terms {', '.join(named)}{weights}")
-        self._others = [term for name, term in TERMS.items() if name not in self.terms]
+        self._unnamed_terms = [term for name, term in TERMS.items() if name not in self.terms]
         self._views_compared = False
 
     def run(self, plan: Plan) -> Batch:
@@ -90,31 +92,20 @@ class Likelihood(Criterion):
         update = self.step.num_updates if model.training else None
         batch = self._run(Plan(model, sample, self.step, separate=self.reads_output), terms, update)
         batch.reduction = reduction
-        fused, apart, plain = self._losses(batch, terms, update)
+        fused, apart = self._losses(batch, terms, update)
         values = self.score(batch, fused, 1.0)
-        totals = values.pop("totals")
+        totals = values.pop("totals") | apart
         for name in fused.keys() - totals.keys():
             raise ValueError(
                 f"the term {name} gives a {type(fused[name]).__name__}, which a likelihood of "
                 f"{self.predicts} cannot make; leave it out"
             )
-        plain.update({name: total.plain for name, total in totals.items()})
+        values["loss"] = sum((total.weighted for total in apart.values()), values["loss"])
         for name, term in terms.items():
-            values.update(term.log(batch, plain.get(name)))
-        if apart and reduction == "none":
-            raise ValueError(
-                f"the loss {next(iter(apart))!r} is a sum over the batch, so it does not work with "
-                "a task that asks for each token's loss (reduce=False)"
-            )
+            values.update(term.log(batch, totals[name].plain if name in totals else None))
         if terms:
-            weighted = {name: total.weighted for name, total in totals.items()} | apart
-            values.update(loss=sum(apart.values(), values["loss"]), terms=weighted)
-
-        def parts() -> dict[str, Tensor]:
-            alone = {name: self.score(batch, {name: x}, 0.0)["loss"] for name, x in fused.items()}
-            return {"likelihood": self.score(batch, {}, 1.0)["loss"], **alone, **apart}
-
-        return {**values, "parts": parts}
+            values["terms"] = {name: total.weighted for name, total in totals.items()}
+        return {**values, "parts": partial(self._parts, batch, fused, apart)}
 
     def _run(self, plan: Plan, terms: Mapping[str, Term], update: int | None) -> Batch:
         model = plan.model
@@ -139,28 +130,41 @@ class Likelihood(Criterion):
 
     def _losses(
         self, batch: Batch, terms: Mapping[str, Term], update: int | None
-    ) -> tuple[dict[str, FusedLoss], dict[str, Tensor], dict[str, Tensor]]:
-        """Weighted: those that the likelihood is to make, and the others. Then those, plain."""
-        fused, apart, plain = dict[str, FusedLoss](), dict[str, Tensor](), dict[str, Tensor]()
+    ) -> tuple[dict[str, FusedLoss], dict[str, Total]]:
+        """With their weights: those that the likelihood is to make, and those that are made."""
+        fused, apart = dict[str, FusedLoss](), dict[str, Total]()
         for name, term in terms.items():
             loss, weight = term.loss(batch), self._term_weights.at(name, update) * term.scale(batch)
             if isinstance(loss, FusedLoss):
                 fused[name] = replace(loss, weight=weight * loss.weight)
+            elif batch.reduction == "none":
+                raise ValueError(
+                    f"the losses of the term {name} are sums over sentences, so it does not work "
+                    "with a task that asks for each token's loss (reduce=False)"
+                )
             elif term.names_its_losses and isinstance(loss, Mapping):
                 own = self._term_weights.weigh(loss, update)
-                apart.update({key: weight * value for key, value in own.items()})
+                apart.update({key: Total(weight * value, value) for key, value in own.items()})
             else:
-                total = (
-                    loss if isinstance(loss, Total) else batch.total(_checked(name, loss, batch))
-                )
-                apart[name], plain[name] = weight * total.weighted, total.plain
-        return fused, apart, plain
+                total = loss if isinstance(loss, Total) else _total(name, loss, batch)
+                apart[name] = Total(weight * total.weighted, total.plain)
+        return fused, apart
+
+    def _parts(
+        self, batch: Batch, fused: Mapping[str, FusedLoss], apart: Mapping[str, Total]
+    ) -> dict[str, Tensor]:
+        """For --term-gradients-every. One pass has mixed their gradients, so each takes another."""
+        return {
+            "likelihood": self.score(batch, {}, 1.0)["loss"],
+            **{name: self.score(batch, {name: loss}, 0.0)["loss"] for name, loss in fused.items()},
+            **{name: total.weighted for name, total in apart.items()},
+        }
 
     def _warn_once(self, batch: Batch) -> None:
-        for term in list(self._others):
+        for term in list(self._unnamed_terms):
             if warning := term.is_missed(batch):
                 logger.warning(warning)
-                self._others.remove(term)
+                self._unnamed_terms.remove(term)
         if len(batch.heads) == 2 and not self._views_compared:
             self._views_compared = True
             first, second = (head.features.detach().float() for head in batch.heads)
@@ -171,7 +175,7 @@ class Likelihood(Criterion):
                 )
 
 
-def _checked(name: str, loss: Any, batch: Batch) -> Tensor:
+def _total(name: str, loss: Any, batch: Batch) -> Total:
     shape = (len(batch.sample["target"]),)
     if not isinstance(loss, Tensor) or loss.shape not in ((), shape):
         found = tuple(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__
@@ -179,4 +183,4 @@ def _checked(name: str, loss: Any, batch: Batch) -> Tensor:
             f"the term {name} must return one loss per sentence, of shape {shape}, or their sum; "
             f"got {found}"
         )
-    return loss.to(torch.promote_types(loss.dtype, torch.float32))
+    return batch.total(loss.to(torch.promote_types(loss.dtype, torch.float32)))

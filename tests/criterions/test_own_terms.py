@@ -191,6 +191,16 @@ def test_states_are_each_sentences_own_and_take_no_second_pass(data, flags, part
         assert torch.equal(padding, sample["target"] == 1)
 
 
+def test_the_decoders_states_in_a_classifier(tables):
+    flags = f"--task sentence_prediction --arch bart_base {ENCODER} {DECODER} --num-classes 3"
+    flags += " --add-prev-output-tokens --criterion sentence_prediction_r3f --loss-terms decoded"
+    _, model, criterion, sample = build(tables / "data", f"{flags} --separator-token 2")
+    seen = []
+    criterion.terms["decoded"].scale = lambda batch: seen.append(batch.decoder_states) or 1
+    criterion(model, sample)
+    assert torch.equal(seen[0].padding, sample["net_input"]["prev_output_tokens"] == 1)
+
+
 def test_a_term_on_the_batch_gets_the_first_view_and_the_sentences_weights(data, tmp_path):
     lines = len(build(data, TRANSFORMER).task.dataset("train"))
     (tmp_path / "w.txt").write_text("".join(f"{n % 4}\n" for n in range(lines)))
