@@ -24,7 +24,7 @@ NO_TERM = "--loss-terms none"
 _SHORT = f"{pipeline.transformer(1, 64, 128)} {SMALL_RUN} --dropout 0.1 --criterion {FUSED}"
 
 
-def _each(
+def each_seed(
     job: Callable[[Path, str], T], name: str, flags: Sequence[str], seeds: int
 ) -> dict[str, list[T]]:
     """`job(folder, flags)` for each seed. Nothing is timed, so each run gets one core."""
@@ -64,7 +64,7 @@ def _short_runs(data: Path, flags: Sequence[str], seeds: int) -> dict[str, list[
     def job(folder: Path, own: str) -> float:
         return _nll(pipeline.train(data, folder, _SHORT, "--max-update 500 --no-save", own))
 
-    return _each(job, "short", flags, seeds)
+    return each_seed(job, "short", flags, seeds)
 
 
 def sweep(multi30k: Path) -> str:
@@ -107,7 +107,7 @@ def language_model(multi30k: Path) -> str:
         return _nll(pipeline.train(data, folder, common, own))
 
     flags = _named("r3f", "rdrop", "r3f --r3f-lambda 0.01")
-    return _beside_no_term(_each(job, "language-model", flags, seeds=2), "Language model")
+    return _beside_no_term(each_seed(job, "language-model", flags, seeds=2), "Language model")
 
 
 def ctc(multi30k: Path) -> str:
@@ -142,7 +142,7 @@ def ctc(multi30k: Path) -> str:
     distill = f"distill --teacher-path {teacher}/checkpoint_last.pt"
     higher = ("rdrop --rdrop-alpha 0.3", distill.replace(" ", " --distill-alpha 0.5 ", 1))
     flags = _named("r3f", "rdrop", "cr_ctc", "inter_ctc", distill, *higher)
-    return _beside_no_term(_each(job, "ctc-terms", flags, seeds=3), "CTC")
+    return _beside_no_term(each_seed(job, "ctc-terms", flags, seeds=3), "CTC")
 
 
 def overfitting(multi30k: Path) -> str:
@@ -160,6 +160,6 @@ def overfitting(multi30k: Path) -> str:
 
     rows = [
         [f"`{flags}`", *map(spread, zip(*results, strict=True), (3, 3, 1))]
-        for flags, results in _each(job, "overfitting", _named("r3f", "rdrop"), seeds=3).items()
+        for flags, results in each_seed(job, "overfitting", _named("r3f", "rdrop"), seeds=3).items()
     ]
     return table(["Flags", "Lowest validation NLL", "Last validation NLL", "Test BLEU"], rows)

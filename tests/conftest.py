@@ -202,3 +202,10 @@ def preferences(data, tmp_path_factory):
         lines = (data.parent / f"{split}.tgt").read_text().splitlines()
         (folder / f"{split}.rejected").write_text("".join(f"{line} w1 w1\n" for line in lines))
     return folder
+
+
+@pytest.fixture(scope="session")
+def translations(tmp_path_factory):
+    from tests.support.translations import write_translations
+
+    return write_translations(tmp_path_factory.mktemp("translations"))

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 from fairseq.data import LanguagePairDataset
+from fairseq.data.data_utils import collate_tokens
 from fairseq.tasks import register_task
 from fairseq.tasks.translation import TranslationConfig, TranslationTask
 
 
 class PreferenceDataset(LanguagePairDataset):
-    """A batch has two rows per sentence. Its `pairs` are the chosen one's, and the rejected's."""
+    """A batch also has `pairs`, `[B, 2, T]`: each sentence's chosen and rejected translation."""
 
     def __init__(self, chosen: LanguagePairDataset, rejected: list[Any]) -> None:
         self.__dict__.update(vars(chosen), rejected=rejected)
@@ -20,12 +21,9 @@ class PreferenceDataset(LanguagePairDataset):
         return 2 * super().num_tokens_vec(indices)
 
     def collater(self, samples: list[Any], pad_to_length: Any = None) -> Any:
-        worse = [{**item, "target": self.rejected[item["id"]]} for item in samples]
-        # The collater sorts the rows. With their places for ids, it says how.
-        rows = [{**item, "id": place} for place, item in enumerate([*samples, *worse])]
-        if batch := super().collater(rows, pad_to_length):
-            batch["pairs"] = batch["id"].argsort().view(2, -1).T
-            batch["id"] = batch["id"].new_tensor([item["id"] for item in samples] * 2)[batch["id"]]
+        if batch := super().collater(samples, pad_to_length):
+            both = [x for i in batch["id"].tolist() for x in (self[i]["target"], self.rejected[i])]
+            batch["pairs"] = collate_tokens(both, self.tgt_dict.pad()).unflatten(0, (-1, 2))
         return batch
 
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..files import InputError
-from . import classification, conversion, doctor, scripts, transcription
+from . import classification, conversion, doctor, scoring, scripts, transcription
 
 
 def _print_user_dir(_: argparse.Namespace) -> None:
@@ -28,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands.add_parser("doctor", help="check the installation").set_defaults(run=doctor.run)
     classification.add_commands(commands)
     transcription.add_commands(commands)
+    scoring.add_commands(commands)
     conversion.add_commands(commands)
     scripts.add_commands(commands)
     args = parser.parse_args(argv)

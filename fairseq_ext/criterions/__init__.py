@@ -28,6 +28,7 @@ from ._flags import (
 )
 from ._likelihood import Likelihood, LikelihoodConfig, loss_terms
 from ._registry import follow_registrations, register_term
+from ._sentences import GenerationConfig
 from ._term import Term
 from ._term_weights import TermWeights, TermWeightsConfig
 
@@ -48,6 +49,7 @@ __all__ = [
     "CriterionConfig",
     "CtcHead",
     "FusedLoss",
+    "GenerationConfig",
     "Head",
     "Likelihood",
     "LikelihoodConfig",

@@ -14,15 +14,22 @@ from torch import Tensor, nn
 
 from .. import metrics
 from ..adapters.batches import BatchLayout, NoiseFunction, encode_in_chunks, split_views, two_views
+from ..adapters.generation import (
+    references_of,
+    refuse_if_cannot_generate,
+    sample_targets,
+    with_targets,
+)
 from ..adapters.heads import CtcHead, CtcReader, Head, HeadOptions, HeadReader, encoder_ctc_head
-from ..adapters.model import inside_forward, unwrap, weights
+from ..adapters.model import inside_forward, uncompiled, unwrap, weights
 from ..adapters.protocols import Model, Sample, Task
 from ..adapters.speech import SpeechReader
 from ..adapters.trainer import Step, TrainerHooks, num_updates
-from ..functional import check_choice
+from ..functional import check_choice, check_range, linear_cross_entropy
 from ..metrics import Mean, Statistic
 from ._flags import check_flags, flag, within
 from ._monitor import Monitor
+from ._sentences import GenerationReport, Sentences
 
 Values = dict[str, Any]
 
@@ -79,7 +86,8 @@ class Criterion(FairseqCriterion):
         self._layout = BatchLayout()
         self._heads = HeadReader(task, self._layout)
         self._ctc_reader = CtcReader(task, self._layout)
-        self._speech = SpeechReader()
+        self._speech, self._sentences = SpeechReader(), Sentences(cfg, task)
+        self._generation: GenerationReport | None = None
         if cfg.running_statistics:
             hooks.monitor = Monitor(cfg.running_keys, cfg.running_window, hooks).run
         hooks.gradients.every = getattr(cfg, "term_gradients_every", 0)
@@ -239,6 +247,48 @@ class Criterion(FairseqCriterion):
         """`model(**inputs)`. HuBERT's and wav2vec 2.0's logits are made in far less memory."""
         return self._speech(model, inputs)
 
+    def sample_sentences(self, model: Model, sample: Sample, count: int) -> Tensor:
+        """`[B, count, T]`: targets drawn from the model, with no dropout. A repeat is all padding.
+
+        They depend on --seed and the batch's place alone.
+        """
+        check_range("count", count, 1)
+        refuse_if_cannot_generate(model, "sampling")
+        how = self.padding_idx, self._sentences.prefix, self.step.generator()
+        return sample_targets(uncompiled(model), sample, count, *how)
+
+    def sentence_head(self, model: Model, sample: Sample, targets: Tensor) -> Head:
+        """With a row for each of the `[B, K, T]` `targets` that is not all padding.
+
+        The encoder runs once for each source.
+        """
+        model = uncompiled(model)
+        with with_targets(model, sample, targets, self.padding_idx, self._layout) as batch:
+            return self.head(model, batch, ignore_prefix_size=self._sentences.prefix)
+
+    def sentence_log_probs(self, model: Model, sample: Sample, targets: Tensor) -> Tensor:
+        """`[B, K]`, each target's summed log-probability; -inf for one that is all padding."""
+        head = self.sentence_head(model, sample, targets)
+        losses = linear_cross_entropy(
+            head.features,
+            head.weight,
+            head.host_target,
+            bias=head.bias,
+            ignore_index=self.padding_idx,
+            reduction="none",
+            backend=getattr(self.cfg, "loss_backend", "auto"),
+        ).loss
+        present = (targets != self.padding_idx).any(-1).to(losses.device)
+        return losses.new_full(present.shape, -torch.inf).masked_scatter(present, -losses.sum(1))
+
+    def texts(self, model: Model, sample: Sample, targets: Tensor | None = None) -> list[Any]:
+        """Each reference as text, or for each source a list with the text of each of `targets`."""
+        references, text = references_of(sample, self.padding_idx), self._sentences.text
+        if targets is None:
+            return [text(model, reference) for reference in references]
+        pairs = zip(references, targets.tolist(), strict=True)
+        return [[text(model, reference, row) for row in rows] for reference, rows in pairs]
+
     def on_host(self, target: Tensor) -> Tensor:
         """`target.cpu()`, but with no wait for the device if it is the batch's own `target`."""
         return self._hooks.on_host(target)
@@ -264,6 +314,8 @@ class Criterion(FairseqCriterion):
                     f"{type(self).__name__}.compute must return 'loss' and 'sample_size', "
                     f"got: {', '.join(values)}"
                 )
+            if self._generation and not (unwrapped.training or self.step.is_dummy_batch):
+                values.update(self._generation.values(uncompiled(unwrapped), sample))
             loss = values["loss"].sum() if reduce else values["loss"]
             if self.dynamic_graph and torch.is_grad_enabled() and not loss.requires_grad:
                 # A batch with nothing to learn must still take part in the backward pass.

@@ -10,13 +10,15 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from ..adapters.corpora import is_round_robin
 from ..adapters.model import Teacher, watching_states
 from ..adapters.protocols import Model, Sample, Task
 from ..metrics import MeanByGroup, ModelValues
 from ._base import Criterion, CriterionConfig, Values
 from ._batch import Batch, FusedLoss, Plan, Total
 from ._chosen_terms import choose_terms, refuse_idle_flags
-from ._flags import BackendConfig, flag
+from ._flags import BackendConfig, flag, read_names
+from ._sentences import GenerationReport
 from ._term import TERMS, Term
 from ._term_weights import TermWeightsConfig
 from ._weighted_data import DataConfig, build_corpora, data_settings
@@ -60,11 +62,7 @@ class Likelihood(Criterion):
         if any(term.teacher for term in self.terms.values()):
             self._teacher = Teacher(self.cfg.teacher_path, task, data=self.cfg.teacher_data)
         self.data_flags = data_settings(cfg, task)
-        if self.data_flags:
-            self.corpora = build_corpora(self.data_flags, cfg, task)
-        if "report_by_corpus" in self.data_flags:
-            by_corpus = MeanByGroup("nll_loss", self.corpora.names, bits=True)
-            self.statistics = (*self.statistics, by_corpus)
+        self._add_reports(task)
         if self.terms:
             self.statistics = (*self.statistics, ModelValues(beside=self.statistics))
             named = [f"{name} ({x})" if str(x) else name for name, x in self.terms.items()]
@@ -72,6 +70,21 @@ class Likelihood(Criterion):
             logger.info(f"the loss has the terms {', '.join(named)}{weights}")
         self._unnamed_terms = [term for name, term in TERMS.items() if name not in self.terms]
         self._views_compared = False
+
+    def _add_reports(self, task: Task) -> None:
+        cfg, by_corpus = self.cfg, "report_by_corpus" in self.data_flags
+        generates = bool(read_names(getattr(cfg, "report_generation", None)))
+        # The round robin repeats lines, which only the corpora's marks tell apart.
+        marked = by_corpus or (generates and is_round_robin(task))
+        if self.data_flags or marked:
+            self.corpora = build_corpora(self.data_flags, cfg, task, marked)
+        if by_corpus:
+            nll = MeanByGroup("nll_loss", self.corpora.names, bits=True)
+            self.statistics = (*self.statistics, nll)
+        if generates:
+            corpora = self.corpora if marked else None
+            self._generation = GenerationReport(cfg, task, self._sentences, corpora, by_corpus)
+            self.statistics = (*self.statistics, *self._generation.statistics)
 
     def run(self, plan: Plan) -> Batch:
         raise NotImplementedError
@@ -86,6 +99,8 @@ class Likelihood(Criterion):
 
     def before_training(self, trainer: Any) -> None:
         refuse_idle_flags(getattr(type(self), "__dataclass"), self.cfg, trainer)
+        if self._generation:
+            self._generation.before_training(trainer)
 
     def compute(self, model: Model, sample: Sample, reduction: str = "sum") -> Values:
         terms = {name: x for name, x in self.terms.items() if model.training or x.in_validation}

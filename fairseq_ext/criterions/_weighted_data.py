@@ -34,7 +34,8 @@ def data_settings(cfg: DataConfig, task: Task) -> dict[str, Any]:
     return given
 
 
-def build_corpora(settings: dict[str, Any], cfg: DataConfig, task: Task) -> Corpora:
+def build_corpora(settings: dict[str, Any], cfg: DataConfig, task: Task, marked: bool) -> Corpora:
+    """With `marked`, validation batches too say where their rows are from."""
     weights = read_numbers("--corpus-weights", settings.get("corpus_weights"), "de-en=1,fr-en=0.5")
     for name, weight in weights.items():
         within()(f"--corpus-weights: the weight of {name!r}", weight)
@@ -43,5 +44,5 @@ def build_corpora(settings: dict[str, Any], cfg: DataConfig, task: Task) -> Corp
         train_subset=cfg.train_subset,
         sentence_weights=settings.get("sentence_weights"),
         corpus_weights=weights,
-        by_corpus="report_by_corpus" in settings,
+        by_corpus=marked,
     )

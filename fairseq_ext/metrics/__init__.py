@@ -18,9 +18,12 @@ from ._reporter import check_declared as check_declared
 from ._running import RunningValues as RunningValues
 from ._scalars import Average, Maximum, Mean, Perplexity, Ratio, Sum
 from ._statistic import Statistic
+from ._text import Bleu, Chrf
 
 __all__ = [
     "Average",
+    "Bleu",
+    "Chrf",
     "ConfusionMatrix",
     "Correlation",
     "ErrorRate",

@@ -4,6 +4,7 @@ import math
 import pickle
 import shutil
 import weakref
+from bisect import bisect
 from functools import partial
 
 import pytest
@@ -176,6 +177,36 @@ def test_a_weight_follows_its_line_through_shards_and_upsampling(data, shards, t
     for target, weight, corpus in zip(batch["target"], weights, corpora):
         line = lines[int(weight * (1 + corpus)) - 1]
         assert task.tgt_dict.string(target, extra_symbols_to_ignore={1}) == line.strip()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        MULTILINGUAL["multilingual_translation"],
+        f"{MULTILINGUAL['multilingual_translation']} --decoder-langtok --upsample-primary 2",
+        f"{MIXED} --upsample-primary 2 --sampling-method temperature",
+        f"{MIXED} --lang-tok-replacing-bos-eos --virtual-epoch-size 50",
+    ],
+    ids=range(4),
+)
+def test_a_weight_follows_its_line_through_language_pairs(data, tmp_path, flags):
+    folder = shutil.copytree(data / "multi", tmp_path / "multi")
+    for path in folder.glob("valid.src-tgt.*"):
+        shutil.copy(path, folder / path.name.replace("valid", "train1"))
+    files = ("train.tgt", "valid.tgt", "train.src")
+    lines = [x for name in files for x in (data.parent / name).read_text().splitlines()]
+    flags += f" {SMOOTHED} {write_weights(tmp_path, 94, lambda line: line + 1)}"
+    flags += " --max-source-positions 64 --max-target-positions 64"
+    task, _, criterion, _ = build(tmp_path, flags, sentences=0)
+    dataset = task.dataset("train")
+    batch = dataset.collater([dataset[index] for index in dataset.ordered_indices()])
+    seen = set()
+    for part in [batch] if "id" in batch else batch.values():
+        for target, weight in zip(part["target"], criterion.corpora.weights(part).int().tolist()):
+            words = task.target_dictionary.string(target, extra_symbols_to_ignore={1}).split()
+            assert [x for x in words if x.startswith("w")] == lines[weight - 1].split()
+            seen.add(bisect([40, 54], weight - 1))
+    assert seen == {0, 1, 2}
 
 
 @resumes_exactly
@@ -389,10 +420,6 @@ def test_a_file_as_a_spreadsheet_saves_it(data, tmp_path, encoding):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        *(
-            (f"{x} --sentence-weights w", "each language pair.*--corpus-weights")
-            for x in MULTILINGUAL.values()
-        ),
         (f"{LANGUAGE_MODEL} --sample-break-mode none --sentence-weights w", "block of several"),
         (f"{LANGUAGE_MODEL} --report-by-corpus", "needs the shards or language pairs"),
         (
@@ -403,7 +430,7 @@ def test_a_file_as_a_spreadsheet_saves_it(data, tmp_path, encoding):
         (f"{TRANSFORMER} --corpus-weights train=-1", "the weight of 'train' must be finite and at"),
         (f"{TRANSFORMER} --corpus-weights train=0", "every weight in --corpus-weights is 0"),
     ],
-    ids=range(8),
+    ids=range(6),
 )
 def test_what_cannot_work_is_refused(data, flags, message):
     with pytest.raises(ValueError, match=message):

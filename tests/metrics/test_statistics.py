@@ -137,3 +137,37 @@ def test_ranks_agree_with_one_process_and_any_statistic_can_pick_the_best(data, 
     whole = scores("--batch-size 40", "peak")
     assert scores("--batch-size 3 --update-freq 2", "mcc", ranks=2) == whole
     assert scores("--batch-size 6 --ddp-backend legacy_ddp", "pearson", ranks=3) == whole
+
+
+@pytest.mark.parametrize("kind", ["bleu", "chrf"])
+def test_text_scores_equal_sacrebleus_however_they_are_split(kind):
+    import random
+
+    import sacrebleu
+    from fairseq import metrics as meters
+
+    from fairseq_ext import metrics
+
+    generator, words = random.Random(0), ["Ein", "Hund,", "läuft", "im", "Park.", "猫"]
+    hypotheses, references = (
+        [" ".join(generator.choices(words, k=generator.randrange(12))) for _ in range(60)]
+        for _ in range(2)
+    )
+    places = [generator.randrange(-1, 2) for _ in range(60)]
+    statistic = getattr(metrics, kind.title())(kind, groups=["a", "b", "unseen"], digits=6)
+    with meters.aggregate(new_root=True) as found:
+        for part in (slice(0, 0), slice(0, 7), slice(7, 60)):
+            output = statistic.encode({kind: (hypotheses[part], references[part], places[part])})
+            metrics.log([statistic], [output])
+    expected = {}
+    for name, wanted in ((kind, (-1, 0, 1)), (f"{kind}_a", (0,)), (f"{kind}_b", (1,))):
+        own, theirs = (
+            [x for x, place in zip(texts, places) if place in wanted]
+            for texts in (hypotheses, references)
+        )
+        expected[name] = getattr(sacrebleu, f"corpus_{kind}")(own, [theirs]).score
+    assert dict(found.get_smoothed_values()) == pytest.approx(expected, abs=1e-6)
+    each = getattr(sacrebleu, f"sentence_{kind}")
+    assert statistic.sentence_scores(hypotheses, references) == [
+        each(x, [y]).score for x, y in zip(hypotheses, references)
+    ]

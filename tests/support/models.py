@@ -68,6 +68,8 @@ def is_audio(flags):
 
 
 def folder_for(data, flags):
+    if data.parent.name.startswith("translations"):
+        return data
     if "language_modeling" in flags or "--task masked_lm" in flags:
         return data / "lm"
     if is_audio(flags):

@@ -3,4 +3,4 @@
 # ruff: noqa: F401
 from .labels import check_labels
 from .marks import Corpora, weights_in_use
-from .origins import audio_of, file_name
+from .origins import audio_of, file_name, is_multilingual, is_round_robin, pairs_of

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from fairseq.data import BaseWrapperDataset, RoundRobinZipDatasets
 
+from .origins import PairLines
+
 CORPUS, WEIGHT = "fairseq_ext_corpus", "fairseq_ext_weight"
 _REPEAT = "fairseq_ext_repeat"
 _NO_CORPUS = -1
@@ -24,8 +26,11 @@ class Table(NamedTuple):
     places: np.ndarray
     weights: np.ndarray | None = None
     line_weights: np.ndarray | None = None
+    pair_lines: PairLines | None = None
+    """If the parts are language pairs, each of which numbers its rows from 0."""
 
-    def mark(self, batch: Any, part: np.ndarray, line: np.ndarray | None = None) -> Any:
+    def mark(self, batch: Any, part: np.ndarray, line: np.ndarray) -> Any:
+        line = self.pair_lines.locate(part, line) if self.pair_lines else line
         # --pad-to-fixed-bsz adds rows that have no id.
         target = batch.get("target")
         spare = (0, max(0, len(target) - len(part)) if torch.is_tensor(target) else 0)
@@ -74,7 +79,7 @@ class ByPart(ById):
         )
         order = batch["id"].numpy()
         batch["id"] = torch.tensor([item["id"] for item in own], device="cpu")[batch["id"]]
-        return self._table.mark(batch, np.array(parts)[order])
+        return self._table.mark(batch, np.array(parts)[order], batch["id"].numpy())
 
 
 class Numbered(BaseWrapperDataset):

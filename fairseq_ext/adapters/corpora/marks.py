@@ -36,7 +36,8 @@ class Corpora:
 
     Args:
         train_subset: the split that has weights.
-        sentence_weights: a file with a number for each line of that split, through all its shards.
+        sentence_weights: a file with a number for each line of that split, through all its shards
+            and language pairs.
         corpus_weights: by language pair, or by shard under `translation`. Any other's is 1.
         by_corpus: whether `of` will be asked, which needs a task that has corpora.
 
@@ -91,8 +92,13 @@ class Corpora:
             self._task,
             partial(self._table, training),
         )
-        if origins.is_multilingual(task) and (names := origins.pair_names(task, split, dataset)):
-            _mark_pairs(dataset, table(names))
+        if origins.is_multilingual(task) and (pairs := origins.pairs_of(task, split, dataset)):
+            lines = origins.pair_lines(split, pairs.values()) if training and self._file else None
+            if training and self._file and not lines:
+                reason = "a language pair's ids are not known to be line numbers"
+                raise ValueError(_NO_LINES.format(task=type(task).__name__, reason=reason))
+            own = table(list(pairs), int(lines.starts[-1]) if lines else 0)
+            _mark_pairs(dataset, own._replace(pair_lines=lines))
             if not training and type(dataset) is RoundRobinZipDatasets:
                 dataset.__class__ = EachLineOnce
         elif shards := origins.shards_of(split, dataset):
@@ -143,12 +149,14 @@ def _unmark(dataset: Any) -> None:
             del part.collater
 
 
+def _in_pair(number: int, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return np.full_like(ids, number), ids
+
+
 def _mark_pairs(dataset: Any, table: Table) -> None:
     if isinstance(dataset, RoundRobinZipDatasets):
         for number, part in enumerate(dataset.datasets.values()):
-            own = slice(number, number + 1)
-            weights = None if table.weights is None else table.weights[own]
-            part.collater = ById(part, Table(table.places[own], weights), None)
+            part.collater = ById(part, table, partial(_in_pair, number))
         return
     if isinstance(dataset, ConcatDataset):
         dataset.datasets = [Numbered(part, number) for number, part in enumerate(dataset.datasets)]

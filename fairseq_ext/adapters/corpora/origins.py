@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 from fairseq.data import ConcatDataset, LanguagePairDataset, RoundRobinZipDatasets
+from fairseq.data.transform_eos_lang_pair_dataset import TransformEosLangPairDataset
 
 from ..model import class_names_of
 
@@ -30,6 +31,23 @@ class Shards(NamedTuple):
         return shard, first_line + (ids - first_id) % self.lines[shard]
 
 
+class PairLines(NamedTuple):
+    """The lines of several language pairs, numbered through one pair after another."""
+
+    shards: list[Shards]
+
+    @property
+    def starts(self) -> np.ndarray:
+        """Each pair's first line, and then the count of all."""
+        return np.cumsum([0, *(pair.lines.sum() for pair in self.shards)])
+
+    def locate(self, pairs: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        lines = self.starts[pairs]
+        for pair in np.unique(pairs):
+            lines[pairs == pair] += self.shards[pair].locate(ids[pairs == pair])[1]
+        return lines
+
+
 def _inner(dataset: Any, wanted: Callable[[Any], bool]) -> Any:
     while dataset is not None and not wanted(dataset):
         dataset = getattr(dataset, "dataset", None)
@@ -40,6 +58,10 @@ def is_multilingual(task: Any) -> bool:
     return bool(_MULTILINGUAL.intersection(class_names_of(task)))
 
 
+def is_round_robin(task: Any) -> bool:
+    return "MultilingualTranslationTask" in class_names_of(task)
+
+
 def has_corpora(task: Any) -> bool:
     return is_multilingual(task) or "TranslationTask" in class_names_of(task)
 
@@ -47,13 +69,12 @@ def has_corpora(task: Any) -> bool:
 def obstacle_to_lines(task: Any) -> str | None:
     """Why the task's ids do not say which line of one corpus a row is, if they do not."""
     names, cfg = set(class_names_of(task)), getattr(task, "args", None) or task.cfg
-    if is_multilingual(task):
-        return "its ids start anew in each language pair"
     if names & _BY_BLOCK and str(cfg.sample_break_mode) != "eos":
         return "a row is a block of several lines, unless --sample-break-mode is eos"
-    if not names & {"TranslationTask", "SpeechToTextTask", *_BY_LINE, *_BY_BLOCK}:
+    if not names & {"TranslationTask", "SpeechToTextTask", *_MULTILINGUAL, *_BY_LINE, *_BY_BLOCK}:
         return "its ids are not known to be line numbers"
-    return "its data folders take turns" if ":" in str(cfg.data) else None
+    folders = [cfg.data, *(getattr(cfg, "extra_data", None) or {}).values()]
+    return "its data folders take turns" if any(":" in str(x) for x in folders) else None
 
 
 def shards_of(split: str, dataset: Any) -> Shards | None:
@@ -78,15 +99,22 @@ def kept_lines(dataset: Any) -> tuple[int, np.ndarray | None] | None:
     return lines, np.setdiff1d(np.arange(lines), list(audio.skipped_indices))
 
 
-def pair_names(task: Any, split: str, dataset: Any) -> list[str] | None:
-    """Of the parts in `dataset.datasets`. None if it is not of a multilingual task's kinds."""
+def pairs_of(task: Any, split: str, dataset: Any) -> dict[str, Any] | None:
+    """The parts in `dataset.datasets`. None if it is not of a multilingual task's kinds."""
     if isinstance(dataset, RoundRobinZipDatasets):
-        return list(dataset.datasets)
+        return dict(dataset.datasets)
     if not hasattr(task, "data_manager") or not hasattr(dataset, "datasets"):
         return None
     if (keys := getattr(dataset, "keys", None)) is None:
         keys = [part["key"] for part in task.data_manager.get_split_data_param_list(split, 1)]
-    return [key.removeprefix("main:") for key in keys]
+    return {key.removeprefix("main:"): x for key, x in zip(keys, dataset.datasets, strict=True)}
+
+
+def pair_lines(split: str, pairs: Iterable[Any]) -> PairLines | None:
+    """None if a pair is not of the kind that `translation` loads, as back-translation's is not."""
+    inside = (_inner(x, lambda y: not isinstance(y, TransformEosLangPairDataset)) for x in pairs)
+    shards = [shards_of(split, pair) for pair in inside]
+    return PairLines([x for x in shards if x]) if all(shards) else None
 
 
 def audio_of(dataset: Any) -> Any:

@@ -85,13 +85,21 @@ def _check_registered(cfg: Any, path: Path) -> None:
 
 
 class Trained:
-    """A checkpoint's task and model, with the dictionaries of its own data folder or of `data`."""
+    """A checkpoint's task and model, with the dictionaries of its own data folder or of `data`.
 
-    def __init__(self, path: Path, data: Path | None) -> None:
+    Those of `settings` that its task has are changed, and `replaced` has what they were.
+    """
+
+    def __init__(self, path: Path, data: Path | None, **settings: Any) -> None:
         state = read_checkpoint(path)
         self.path, self.cfg = path, state["cfg"]
         self.data = data or Path(getattr(self.cfg.task, "data", None) or "")
         self.cfg.task.data = str(self.data)
+        own = self.cfg.task
+        names = settings.keys() & (own if isinstance(own, Mapping) else vars(own)).keys()
+        self.replaced = {name: getattr(own, name) for name in names}
+        for name in names:
+            setattr(own, name, settings[name])
         _check_registered(self.cfg, path)
         try:
             self.task = tasks.setup_task(self.cfg.task)

@@ -44,9 +44,9 @@ def has_checkpointed_layers(model: nn.Module) -> bool:
     return any(hasattr(module, "precheckpoint_forward") for module in model.modules())
 
 
-def communicates(model: nn.Module) -> bool:
+def communicates(model: nn.Module, training: bool = True) -> bool:
     """Whether its passes start collectives, so that all ranks must make the same ones."""
-    known = (FullyShardedDataParallel, nn.SyncBatchNorm, BaseLayer)
+    known = (FullyShardedDataParallel, BaseLayer, *[nn.SyncBatchNorm] * training)
     return (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1) and any(
         isinstance(module, known) or getattr(module, "communicates", None) is True
         for module in model.modules()

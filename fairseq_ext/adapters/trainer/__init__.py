@@ -5,3 +5,4 @@ from .hooks import TrainerHooks, num_updates
 from .patches import PATCHES, apply_patches
 from .progress import peak_gigabytes
 from .step import Noise, Step, data_parallel_group
+from .streams import streams_kept

@@ -12,6 +12,7 @@ from ...metrics import Mean, Perplexity, Statistic
 from .. import (
     Batch,
     FusedLoss,
+    GenerationConfig,
     Head,
     Likelihood,
     LikelihoodConfig,
@@ -39,7 +40,7 @@ class DropWorstConfig(LikelihoodConfig):
 
 
 @dataclass
-class CrossEntropyConfig(DropWorstConfig):
+class CrossEntropyConfig(GenerationConfig, DropWorstConfig):
     sentence_avg: bool = II("optimization.sentence_avg")
 
 

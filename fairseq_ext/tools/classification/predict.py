@@ -19,6 +19,7 @@ from ..files.atomic import atomic_file
 from ..files.columns import Columns
 from ..files.predictions import Cell, json_line, tsv_line
 from ..files.table import Reading, Row, Table
+from ..ranks import own_device, process_group
 from .classifier import Classifier
 from .scoreboard import Scoreboard
 
@@ -45,25 +46,6 @@ class PredictionSummary:
     empty: int
     labels: list[str] | None
     metrics: dict[str, float]
-
-
-@contextmanager
-def _ranks() -> Iterator[tuple[int, int]]:
-    """This process's rank, and the number of ranks. Only logits cross, so gloo serves GPUs too."""
-    ours = not dist.is_initialized() and {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
-    if ours:
-        dist.init_process_group("gloo")
-    try:
-        yield (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    finally:
-        if ours:
-            dist.destroy_process_group()
-
-
-def _device(cpu: bool) -> torch.device:
-    if cpu or not torch.cuda.is_available():
-        return torch.device("cpu")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
 
 
 def _chunks(table: Table, outputs: int, ranks: int) -> Iterator[list[Row]]:
@@ -165,7 +147,7 @@ def predict(
     if max_tokens < 1:
         raise InputError(f"--max-tokens must be at least 1, got {max_tokens}")
     data, pretrained = (None if path is None else Path(path) for path in (data, pretrained))
-    classifier = Classifier(checkpoint, data, pretrained, _device(cpu))
+    classifier = Classifier(checkpoint, data, pretrained, own_device(cpu))
     if output_prob and classifier.labels is None:
         raise InputError(
             f"{checkpoint} is a regression model, with no probabilities; drop --output-prob"
@@ -190,7 +172,7 @@ def predict(
     names = ["label", *["logits"] * output_logits, *["prob"] * output_prob]
     scoreboard, truncated = Scoreboard(classifier, table, strict=bool(label_column)), 0
 
-    with _ranks() as (rank, ranks):
+    with process_group() as (rank, ranks):
         with ExitStack() as stack:
             write = None if rank else stack.enter_context(_writer(output, names, classifier.labels))
             bar = stack.enter_context(
