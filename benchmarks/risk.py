@@ -13,7 +13,7 @@ from examples.commands import read_records
 from examples.translation import pipeline
 from examples.translation.corpus import read_corpus
 
-_MODEL = f"{pipeline.transformer(1, 96, 192)} {SMALL_RUN} --dropout 0.1 --criterion {FUSED}"
+MODEL = f"{pipeline.transformer(1, 96, 192)} {SMALL_RUN} --dropout 0.1 --criterion {FUSED}"
 
 
 def _subwords(multi30k: Path) -> Path:
@@ -36,7 +36,7 @@ def converged(multi30k: Path) -> tuple[Path, Path]:
     folder = WORK / "converged"
     if not (folder / "model.pt").exists():
         decay = "--lr-scheduler polynomial_decay --total-num-update 12000 --max-update 12000"
-        pipeline.train(_subwords(multi30k), folder, _MODEL, decay, "--validate-interval 2")
+        pipeline.train(_subwords(multi30k), folder, MODEL, decay, "--validate-interval 2")
         (folder / "checkpoint_last.pt").rename(folder / "model.pt")
     return WORK / "subwords" / "bin", folder / "model.pt"
 
@@ -44,7 +44,7 @@ def converged(multi30k: Path) -> tuple[Path, Path]:
 def _fine_tune(multi30k: Path, flags: Sequence[str], split: str, updates: int, seeds: int) -> str:
     data, checkpoint = converged(multi30k)
     common = (
-        f"{_MODEL} --finetune-from-model {checkpoint} --lr 3e-4 --lr-scheduler polynomial_decay "
+        f"{MODEL} --finetune-from-model {checkpoint} --lr 3e-4 --lr-scheduler polynomial_decay "
         f"--warmup-updates 10 --total-num-update {updates} --max-update {updates} --no-save "
         f"--report-generation bleu,chrf --generation-beam 4 --valid-subset {split} "
         "--ignore-unused-valid-subsets --max-tokens-valid 4096"
