@@ -67,6 +67,7 @@ BENCHMARKS: dict[str, tuple[Callable[..., str], str | None]] = {
     "named-language-model": (terms.language_model, "multi30k"),
     "named-ctc": (terms.ctc, "multi30k"),
     "overfitting": (terms.overfitting, "multi30k"),
+    "filtering": (training.filtering, "multi30k"),
     "mrt-sweep": (risk.sweep, "multi30k"),
     "mrt": (risk.gain, "multi30k"),
     "candidates": (sentences.candidates, "multi30k"),

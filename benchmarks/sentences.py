@@ -41,11 +41,8 @@ def _large_vocabulary(multi30k: Path, name: str, lines: int) -> Path:
 def _candidate_steps(data: Path) -> dict[str, Step]:
     flags = f"{pipeline.transformer(1, 256, 512)} --cpu --criterion {FUSED} --batch-size 1"
     trainer = Updates(data, flags).trainer
-    model, criterion, dataset = (
-        trainer.get_model(),
-        trainer.criterion,
-        trainer.task.dataset("train"),
-    )
+    model, criterion = trainer.get_model(), trainer.criterion
+    dataset = trainer.task.dataset("train")
     sample = dataset.collater([dataset[line] for line in range(_SOURCES)])
     others = dataset.collater([dataset[line] for line in range(_SOURCES * _CANDIDATES)])
     order = torch.randperm(len(others["id"]))
@@ -105,15 +102,8 @@ def _timed(program: str, *words: object) -> tuple[float, float]:
 def _score_rows(checkpoint: Path, folders: dict[int, Path]) -> list[list[object]]:
     def ours(data: Path) -> tuple[float, float]:
         output = WORK / "score" / "scores.tsv"
-        return _timed(
-            "fairseq-ext",
-            "score",
-            checkpoint,
-            "--data",
-            data,
-            "--split test --cpu --output",
-            output,
-        )
+        flags = "--split test --cpu --output"
+        return _timed("fairseq-ext", "score", checkpoint, "--data", data, flags, output)
 
     (lines, data), *larger = folders.items()
     flags = "--gen-subset test --score-reference --cpu --num-workers 0"

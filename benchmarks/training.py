@@ -16,7 +16,7 @@ import torch
 from benchmarks.allocators import both_ways
 from benchmarks.report import table
 from benchmarks.updates import Updates
-from examples.commands import read_records
+from examples.commands import read_records, run
 from examples.translation import pipeline
 from examples.translation.corpus import read_corpus
 
@@ -40,12 +40,12 @@ def full_vocabulary(multi30k: Path) -> Path:
 def _speeds(data: Path) -> dict[str, float]:
     model = f"{pipeline.transformer()} --max-tokens 2048 --label-smoothing 0.1 --cpu"
     runs = {name: Updates(data, model, "--criterion", name) for name in (STOCK, FUSED)}
-    for run in runs.values():
-        run()
+    for updates in runs.values():
+        updates()
     seconds = dict.fromkeys(runs, 0.0)
-    for name, run in list(runs.items()) * 40:
-        seconds[name] += timeit(run, number=1)
-    return {name: sum(run.tokens[1:]) / seconds[name] for name, run in runs.items()}
+    for name, updates in list(runs.items()) * 40:
+        seconds[name] += timeit(updates, number=1)
+    return {name: sum(updates.tokens[1:]) / seconds[name] for name, updates in runs.items()}
 
 
 def words_per_second(multi30k: Path) -> str:
@@ -137,7 +137,8 @@ def validation_nll(log: str) -> str:
     return f"{read_records(log, 'valid')[-1]['nll_loss']:.3f}"
 
 
-def drop_worst(multi30k: Path) -> str:
+def _noisy(multi30k: Path) -> tuple[Path, list[int], list[str]]:
+    """The data, the lines whose targets were swapped, and the test set's references."""
     corpus, generator = read_corpus(multi30k, "de", "en"), random.Random(0)
     pairs = corpus["train"]
     chosen = generator.sample(range(len(pairs)), len(pairs) // 5)
@@ -145,11 +146,33 @@ def drop_worst(multi30k: Path) -> str:
     for index, target in zip(chosen, targets[1:] + targets[:1], strict=True):
         pairs[index] = (pairs[index][0], target)
     data = pipeline.preprocess(corpus, WORK / "noisy", SMALL_VOCABULARY)
+    return data, chosen, [target for _, target in corpus["test"]]
+
+
+def _on_noisy(data: Path, references: list[str], flags: str) -> list[str]:
     common = f"{pipeline.transformer(1, 64, 128)} {SMALL_RUN} --dropout 0 --max-update 1000"
-    rows = []
-    for flags in ("--drop-worst-ratio 0", "--drop-worst-ratio 0.2 --drop-worst-after 500"):
-        log = pipeline.train(data, WORK / "drop-worst", common, "--criterion", FUSED, flags)
-        hypotheses = pipeline.generate(data, WORK / "drop-worst")
-        bleu = pipeline.bleu(hypotheses, [target for _, target in corpus["test"]])
-        rows.append([f"`{flags}`", validation_nll(log), f"{bleu:.1f}"])
+    log = pipeline.train(data, WORK / "on-noisy", common, "--criterion", FUSED, flags)
+    bleu = pipeline.bleu(pipeline.generate(data, WORK / "on-noisy"), references)
+    return [validation_nll(log), f"{bleu:.1f}"]
+
+
+def drop_worst(multi30k: Path) -> str:
+    data, _, references = _noisy(multi30k)
+    flags = ("--drop-worst-ratio 0", "--drop-worst-ratio 0.2 --drop-worst-after 500")
+    rows = [[f"`{own}`", *_on_noisy(data, references, own)] for own in flags]
     return table(["Flags", "Validation NLL (bits)", "Test BLEU"], rows)
+
+
+def filtering(multi30k: Path) -> str:
+    (data, swapped, references), folder = _noisy(multi30k), WORK / "noisy"
+    rows = [["all lines", "0%", *_on_noisy(data, references, "")]]
+    files = f"--output {folder}/scores.tsv --weights {folder}/weights.txt --drop-ratio 0.2"
+    checkpoint = WORK / "on-noisy" / "checkpoint_last.pt"
+    run("fairseq-ext", "score", checkpoint, "--split train", files, log=folder / "score.log")
+    weights = (folder / "weights.txt").read_text(encoding="utf-8").split()
+    found = fmean(weights[line] == "0" for line in swapped)
+    flags = f"--sentence-weights {folder}/weights.txt --report-generation bleu,chrf"
+    rows.append(["weighted by `score`", f"{found:.0%}", *_on_noisy(data, references, flags)])
+    return table(
+        ["Trained on", "Swapped lines dropped", "Validation NLL (bits)", "Test BLEU"], rows
+    )

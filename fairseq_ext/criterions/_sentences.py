@@ -123,7 +123,7 @@ class GenerationReport:
             references,
             {name: getattr(cfg, f"generation_{name}") for name in names},
             prefix=sentences.prefix,
-            pair=corpora and corpora.names[max(places)],
+            pair=corpora.names[max(places)] if corpora else None,
             layout=self._layout,
         )
         texts = (

@@ -179,7 +179,7 @@ def test_a_prepared_bart_is_compared_as_text(pretrained, tmp_path):
     flags = f"{TRANSFORMER} --criterion fused_cross_entropy"
     _, model, criterion, sample = build(tmp_path / "data", flags, sentences=2)
     assert sorted(x.strip() for x in criterion.texts(model, sample)) == ["dogs", "the cat, it sat"]
-    with pytest.raises(ValueError, match="numbers for words.*--bpe gpt2"):
+    with pytest.raises(ValueError, match=r"numbers for words.*--bpe gpt2"):
         spelled(map(str, range(50000)), "1")
 
 

@@ -130,6 +130,13 @@ def test_the_terms(job, teacher, tmp_path, name, flags):
     assert_waits_no_more_than_stock(job, name, tmp_path, flags)
 
 
+def test_sampling_and_the_search(job, tmp_path):
+    flags = "--loss-terms mrt --mrt-samples 2 --report-generation bleu,chrf --report-by-corpus"
+    flags += " --generation-beam 2 --generation-max-len-b 5 --loss-backend torch --max-update 1"
+    result = run(job, f"fused_{SMOOTHED}", tmp_path, flags)
+    assert result.column("risk")[0] > 0 and result.records("valid")[-1]["chrf_valid"] > 0
+
+
 @pytest.mark.parametrize("name", ["nat_loss", "unedited"])
 @pytest.mark.sampled("unedited")
 def test_another_criterions_fused_name(data, tmp_path, name):

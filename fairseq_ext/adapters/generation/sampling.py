@@ -36,18 +36,15 @@ def sample_targets(
     random: torch.Generator,
 ) -> Tensor:
     """`[B, count, T]`. Each has its reference's first `prefix` tokens, and ends with its last."""
-    ensemble, references, device = (
-        EnsembleModel([model]),
-        references_of(sample, pad),
-        sample["target"].device,
-    )
+    ensemble, device = EnsembleModel([model]), sample["target"].device
+    references = references_of(sample, pad)
     longest = ensemble.max_decoder_positions()
     # A model that has not learned to stop would otherwise run to its last position.
     limits = [min(2 * len(reference.tokens) + 10, longest) for reference in references]
-    given = [[x.start, *x.tokens[:-1], *[pad] * prefix][: 1 + prefix] for x in references]
+    starts = [[x.start, *x.tokens[:-1], *[pad] * prefix][: 1 + prefix] for x in references]
     given, ends, limit = (
         torch.tensor(x, device="cpu").repeat_interleave(count, 0).to(device)
-        for x in (given, [reference.tokens[-1] for reference in references], limits)
+        for x in (starts, [reference.tokens[-1] for reference in references], limits)
     )
     uniform = torch.rand(max(limits), len(ends), generator=random, device="cpu").to(device)
     tokens = given.new_full((len(ends), 1 + len(uniform)), pad)

@@ -39,10 +39,8 @@ class Scorer:
 
     def __init__(self, trained: Trained, max_tokens: int, max_seconds: float) -> None:
         self._trained, self._max_tokens = trained, max_tokens
-        self._like, self._pad = (
-            next(trained.model.parameters()),
-            trained.task.target_dictionary.pad(),
-        )
+        self._like = next(trained.model.parameters())
+        self._pad = trained.task.target_dictionary.pad()
         self._prefix = getattr(trained.cfg.criterion, "ignore_prefix_size", 0)
         self._read: Any = HeadReader(trained.task, BatchLayout())
         rate = getattr(trained.task.cfg, "sample_rate", None)
@@ -140,10 +138,8 @@ class CtcScorer(Scorer):
                 blank=self._blank,
                 reduction="sum",
             )
-            nats, (units,) = (
-                math.inf if ctc.too_short.any() else float(ctc.loss),
-                head.greedy(self._blank),
-            )
+            nats = math.inf if ctc.too_short.any() else float(ctc.loss)
+            (units,) = head.greedy(self._blank)
         text, wanted = self._spell(units), self._spell(labels.tolist(), reference=True)
         row = _scored(len(labels), nats) | {"text": text, "note": "too_short" * math.isinf(nats)}
         row["word_errors"], row["words"] = edit_counts([text.split()], [wanted.split()])
