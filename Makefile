@@ -10,7 +10,7 @@ READY := $(VENV)/.installed
 PIP_INSTALL := $(BIN)/python -m pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: venv demo test test-fast test-all lint bench gpu-check check-installs recipes sweep
+.PHONY: venv demo test test-fast test-all lint bench gpu-check offline-bundle check-installs recipes sweep
 
 venv: $(READY)
 
@@ -44,6 +44,10 @@ bench: $(READY)
 # Installs nothing: any Python with torch, numpy and Triton will do.
 gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+
+# For a node with no network. PYTHON names its version: make offline-bundle PYTHON=python3.12
+offline-bundle:
+	$(PYTHON) -m benchmarks.gpu_check.bundle
 
 recipes: $(READY)
 	$(BIN)/python -m pytest --all tests/recipes

@@ -33,6 +33,7 @@ from benchmarks import (
 # The benchmark, and the data set that it needs.
 BENCHMARKS: dict[str, tuple[Callable[..., str], str | None]] = {
     "counts": (counts.tables, None),
+    "kernels": (counts.kernels, None),
     "cross-entropy": (heads.cross_entropy, None),
     "linear-loss": (heads.linear_loss, None),
     "r3f": (heads.r3f, None),

@@ -36,9 +36,12 @@ class Problem:
     def size(self) -> str:
         return f"{self.tokens} × {self.dim} × {self.vocab}"
 
+    @property
+    def precision(self) -> str:
+        return {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(self.dtype, "fp32")
+
     def __str__(self) -> str:
-        dtype = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(self.dtype, "fp32")
-        return f"{self.size}, {dtype}"
+        return f"{self.size}, {self.precision}"
 
     def inputs(self, views: int = 1) -> list[Tensor]:
         """The views, the weight and the target.
@@ -112,6 +115,20 @@ def fused_distillation(
     return functional.linear_distillation_loss(
         student, weight, teacher, teacher_weight, target, **settings
     ).loss
+
+
+def fused_divergence(
+    student: Tensor,
+    teacher: Tensor,
+    teacher_weight: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    divergence: str,
+    **options: Any,
+) -> Tensor:
+    terms = functional.Terms(teacher_weight=_ALPHA, temperature=_TEMPERATURE, divergence=divergence)
+    settings = _options(terms=terms, teachers=[(teacher, teacher_weight, None)], **options)
+    return functional.linear_objective([student], weight, target, **settings).loss
 
 
 def fused_all_terms(
@@ -224,6 +241,29 @@ def plain_distillation(
     return _distilled(logits, F.linear(teacher, teacher_weight) / _TEMPERATURE, target)
 
 
+def plain_divergence(
+    student: Tensor,
+    teacher: Tensor,
+    teacher_weight: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    divergence: str,
+) -> Tensor:
+    logits, live = F.linear(student, weight), target != PAD
+    log_s = _log_softmax(logits / _TEMPERATURE)
+    log_t = _log_softmax(F.linear(teacher, teacher_weight) / _TEMPERATURE)
+
+    def kl(log_p: Tensor, log_q: Tensor) -> Tensor:
+        return ((log_p.exp() * (log_p - log_q)).sum(-1) * live).sum()
+
+    if divergence == "jsd":
+        log_mean = torch.logaddexp(log_s, log_t) - math.log(2)
+        soft = (kl(log_s, log_mean) + kl(log_t, log_mean)) / 2
+    else:
+        soft = kl(log_s, log_t)
+    return (1 - _ALPHA) * _smoothed(_log_softmax(logits), target) + _ALPHA * _TEMPERATURE**2 * soft
+
+
 def plain_all_terms(
     a: Tensor, b: Tensor, teacher: Tensor, teacher_weight: Tensor, weight: Tensor, target: Tensor
 ) -> Tensor:
@@ -245,5 +285,13 @@ HEADS: dict[str, tuple[Loss, Loss, Callable[[Problem], list[Tensor]]]] = {
     "cross-entropy": (stock_cross_entropy, fused_cross_entropy, Problem.inputs),
     "R3F": (plain_two_view, fused_two_view, partial(Problem.inputs, views=2)),
     "distillation": (plain_distillation, fused_distillation, Problem.teacher_inputs),
+    **{
+        name: (
+            partial(plain_divergence, divergence=divergence),
+            partial(fused_divergence, divergence=divergence),
+            Problem.teacher_inputs,
+        )
+        for name, divergence in (("reverse KL", "reverse"), ("JSD", "jsd"))
+    },
     "all terms": (plain_all_terms, fused_all_terms, partial(Problem.teacher_inputs, views=2)),
 }

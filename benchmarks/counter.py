@@ -3,7 +3,8 @@
 A step runs on the meta device, where tensors have shapes and no data, and every operation that
 reaches torch's dispatcher is charged as one launch that reads its inputs and writes its outputs
 once. A Triton kernel is charged the loads and stores that one of its programs makes under the
-interpreter, times its grid. Caches are not modelled, for anyone.
+interpreter, times its grid, or its compiled loop's instructions if those take longer. PyTorch's own
+kernels are taken to reach the memory's bandwidth. Caches are not modelled, for anyone.
 """
 
 from __future__ import annotations
@@ -11,8 +12,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -24,11 +25,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from benchmarks.harness import Step
+from benchmarks.instructions import H100, Gpu, Loop, loop_of
 from fairseq_ext.functional._deferred.tensor import DeferredLogits
 from fairseq_ext.functional._triton import launchers
 
 # An H100's half-precision products, its memory, and one launch.
-FLOPS_PER_SECOND, BYTES_PER_SECOND, SECONDS_PER_LAUNCH = 750e12, 2.7e12, 4e-6
+FLOPS_PER_SECOND, BYTES_PER_SECOND, SECONDS_PER_LAUNCH = 750e12, H100.bytes_per_second, 4e-6
 FP32_FLOPS_PER_SECOND = 60e12
 
 _PRODUCTS = {"mm", "bmm", "addmm", "addmm_"}
@@ -36,9 +38,27 @@ _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view
 _ONLY_WRITE = {"fill_", "zero_", "zeros_like", "ones_like", "full_like"}
 _ONLY_WRITE |= {"new_zeros", "new_ones", "new_full", "copy_"}
 # These touch as much of their first argument as they return, or as they are given to put there.
-_PICK = {"gather", "index", "index_select", "nll_loss_forward"}
+_PICK = {"gather", "index", "index_select", "nll_loss_forward", "_ctc_loss"}
 _PUT = {"scatter_", "scatter_add_", "index_copy_", "index_add_", "index_put_"}
 _NEEDS_VALUES = {"_local_scalar_dense", "nonzero", "masked_select", "bincount"}
+
+
+class Launch(NamedTuple):
+    """Of one of our kernels."""
+
+    name: str
+    arguments: Any
+    settings: dict[str, Any]
+    logits: int
+    """How many it reads."""
+    bytes: int
+
+    def loop(self, gpu: Gpu) -> Loop:
+        return loop_of(gpu, self.name, self.arguments, self.settings)
+
+    def headroom(self, gpu: Gpu) -> float:
+        """Its traffic's time over its instructions'. From 1 on, the memory is the limit."""
+        return self.bytes / gpu.bytes_per_second / (self.logits * self.loop(gpu).seconds(gpu))
 
 
 @dataclass
@@ -52,10 +72,12 @@ class Cost:
     host_waits: int = 0
     peak_bytes: int = 0
     """Allocated during the step, the gradients included."""
+    kernels: list[Launch] = field(default_factory=list)
 
     @property
     def modelled_seconds(self) -> float:
-        traffic = self.bytes / BYTES_PER_SECOND
+        stalled = sum(x.bytes * max(0, 1 / x.headroom(H100) - 1) for x in self.kernels)
+        traffic = (self.bytes + stalled) / BYTES_PER_SECOND
         return self.product_seconds + traffic + self.launches * SECONDS_PER_LAUNCH
 
 
@@ -70,6 +92,14 @@ def _size(tree: Any) -> int:
         for x in _tensors(tree)
         if x.is_meta
     )
+
+
+def _ctc_results(name: str, args: Any) -> Any:
+    """The meta device has no CTC."""
+    if name.endswith("backward"):
+        return torch.empty_like(args[1])
+    (frames, utterances, _), labels = args[0].shape, args[1].shape[1]
+    return args[0].new_empty(utterances), args[0].new_empty(utterances, frames, 2 * labels + 1)
 
 
 @contextmanager
@@ -131,6 +161,8 @@ class Counter(TorchDispatchMode):
                 self._values[result] = inputs[0].to(result.dtype)
                 self.cost.host_waits += not kwargs.get("non_blocking")
             return result
+        if name.startswith("_ctc_loss"):
+            return _ctc_results(name, args)
         masked = name.startswith("index") and any(x.dtype == torch.bool for x in _tensors(args[1]))
         to_host = name == "_to_copy" and device is not None and device.type == "cpu"
         waits = name in _NEEDS_VALUES or masked or to_host
@@ -187,7 +219,7 @@ class Counter(TorchDispatchMode):
 def _counted_kernels(counter: Counter) -> Iterator[None]:
     launch = launchers._launch
 
-    def counted_launch(name: str, programs: int, *arguments: Any) -> None:
+    def counted_launch(name: str, programs: int, *arguments: Any, **settings: Any) -> None:
         from triton.runtime import interpreter
 
         moved = []
@@ -204,7 +236,12 @@ def _counted_kernels(counter: Counter) -> Iterator[None]:
             Tensor, lambda x: torch.empty(x.shape[-1:], dtype=x.dtype), arguments
         )
         with patch.multiple(interpreter._interpreter, load=load, store=store):
-            launch(name, 1, *stand_ins)
+            launch(name, 1, *stand_ins, **settings)
+        planes = settings.get("VIEWS", 1) + settings.get("TEACHERS", 0)
+        logits = programs * planes * arguments[0].shape[-1]
+        counter.cost.kernels.append(
+            Launch(name, stand_ins, settings, logits, programs * sum(moved))
+        )
         counter.cost.bytes += programs * sum(moved)
         counter.cost.launches += 1
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,7 @@ def steps(
     sizes: tuple[int, ...] = USUAL,
     device: str = "cpu",
     dtype: torch.dtype = torch.float32,
+    backend: str = "auto",
 ) -> dict[str, Callable[[], Sequence[Tensor]]]:
     """Each gives the gradients, of inputs that are the same in every dtype."""
     (utterances, frames, dim, labels), generator = sizes, torch.Generator().manual_seed(0)
@@ -30,17 +32,19 @@ def steps(
     hidden, weight, bias = tensors = [x.to(device, dtype).requires_grad_() for x in drawn]
     target = torch.randint(1, classes, (utterances, labels), generator=generator)
     lengths = torch.full((utterances,), frames), torch.full((utterances,), labels)
+    on_device = target.to(device)
     time_first = hidden.detach().transpose(0, 1).contiguous().requires_grad_()
 
     def stock() -> Sequence[Tensor]:
         log_probs = F.linear(time_first, weight, bias).float().log_softmax(-1)
-        loss = F.ctc_loss(log_probs, target.to(device), *lengths, reduction="sum")
+        loss = F.ctc_loss(log_probs, on_device, *lengths, reduction="sum")
         del log_probs
         first, *others = torch.autograd.grad(loss, [time_first, weight, bias])
         return first.transpose(0, 1), *others
 
     def ours() -> Sequence[Tensor]:
-        loss = linear_ctc_loss(hidden, weight, target, *lengths, bias=bias, reduction="sum").loss
+        how: Any = {"bias": bias, "reduction": "sum", "backend": backend}
+        loss = linear_ctc_loss(hidden, weight, target, *lengths, **how).loss
         return torch.autograd.grad(loss, tensors)
 
     return {"stock fairseq": stock, OURS: ours}

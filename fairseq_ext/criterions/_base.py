@@ -25,7 +25,7 @@ from ..adapters.model import inside_forward, uncompiled, unwrap, weights
 from ..adapters.protocols import Model, Sample, Task
 from ..adapters.speech import SpeechReader
 from ..adapters.trainer import Step, TrainerHooks, num_updates
-from ..functional import check_choice, check_range, linear_cross_entropy
+from ..functional import check_choice, check_range, linear_cross_entropy, to_device
 from ..metrics import Mean, Statistic
 from ._flags import check_flags, flag, within
 from ._monitor import Monitor
@@ -278,7 +278,7 @@ class Criterion(FairseqCriterion):
             reduction="none",
             backend=getattr(self.cfg, "loss_backend", "auto"),
         ).loss
-        present = (targets != self.padding_idx).any(-1).to(losses.device)
+        present = to_device((targets != self.padding_idx).any(-1), losses.device)
         return losses.new_full(present.shape, -torch.inf).masked_scatter(present, -losses.sum(1))
 
     def texts(self, model: Model, sample: Sample, targets: Tensor | None = None) -> list[Any]:

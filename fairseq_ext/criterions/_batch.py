@@ -46,10 +46,11 @@ class ViewsKL:
 
 @dataclass(frozen=True)
 class TeacherKL:
-    """T² KL(teacher ‖ view) at the temperature T, for each scored view and position."""
+    """T² times the `divergence` of `Terms` at temperature T, per scored view and position."""
 
     temperature: float = 1.0
     weight: float = 1.0
+    divergence: str = "forward"
 
 
 @dataclass(frozen=True)
@@ -157,6 +158,7 @@ class Batch:
             kl_on_ignored=_shared(pairs, "on_padding", False),
             teacher_weight=sum(loss.weight for loss in taught.values()),
             temperature=_shared(taught, "temperature", 1.0),
+            divergence=_shared(taught, "divergence", "forward"),
             likelihood_weight=likelihood_weight,
         )
         head, may_read_all = self.positions[0], rows or options.get("token_loss")

@@ -34,6 +34,7 @@ from ._engine import (
     not_compiled,
     triton_obstacle,
 )
+from ._host import to_device
 from ._objective import ObjectiveOutput, linear_objective
 from ._parallel import ALONE, VocabShard
 from ._two_views import linear_two_view_loss, symmetric_kl
@@ -64,4 +65,5 @@ __all__ = [
     "linear_two_view_loss",
     "siglip_loss",
     "symmetric_kl",
+    "to_device",
 ]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import _triton
 from ._engine import (
     BACKENDS,
     REDUCTIONS,
@@ -90,6 +92,8 @@ class SoftmaxOverPairs(SoftmaxObjective):
 class SigmoidOverPairs(Objective):
     """Σ softplus(-z × logit), with z = 1 for the match and -1 otherwise."""
 
+    has_kernel: ClassVar[bool] = True
+
     def __init__(self, matches: Matches) -> None:
         self.matches = matches
 
@@ -109,6 +113,18 @@ class SigmoidOverPairs(Objective):
             gradient = signed.sigmoid_()
             gradient.scatter_(1, match, -gradient.gather(1, match))
             torch.mul(gradient, upstream[:, None], out=logits[0])
+        return stats
+
+    def launch(
+        self, tile: Tensor, rows: slice, saved_stats: Stats | None, upstream: Tensor | None
+    ) -> Stats:
+        self.matches.hide_duplicates(tile, rows)
+        match, stats = self.matches.columns[rows], saved_stats
+        if stats is None:
+            argmax = _triton.Kernels().measure(tile, self.matches.candidates, match)["argmax"]
+            stats = {"loss": _triton.measure_sigmoid(tile, match), "correct": argmax[0] == match}
+        if upstream is not None:
+            _triton.write_sigmoid_gradient(tile, match, upstream)
         return stats
 
     def gradient_bound(self, logits: LogitBounds) -> float:
@@ -228,7 +244,7 @@ def contrastive_loss(
         group: the ranks that share negatives; by default all.
         reduction: `"mean"` gives every rank the mean over all ranks' rows. `"sum"` and `"none"`
             cover this rank's rows.
-        backend: as in `cross_entropy`. SigLIP's loss has no kernel.
+        backend: as in `cross_entropy`.
 
     >>> import torch
     >>> out = contrastive_loss(torch.eye(3), torch.eye(3), logit_scale=2.0)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._engine import accumulation_dtype, without_autocast
+from ._host import to_device
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -31,7 +32,7 @@ def _digests(rows: Tensor) -> Tensor:
     """64 bits that equal rows share. Comparing the rows would take a tensor of all pairs × D."""
     # Adding 0 turns -0 into 0.
     bits = (rows.detach() + 0).view(_INTEGERS[rows.element_size()])
-    return (bits * _multipliers(rows.shape[-1]).to(rows.device, non_blocking=True)).sum(-1)
+    return (bits * to_device(_multipliers(rows.shape[-1]), rows.device)).sum(-1)
 
 
 def paired_cosines(queries: Tensor, candidates: Tensor) -> Tensor:

@@ -10,14 +10,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from . import _triton
 from ._engine import (
+    BACKENDS,
     LOG_PROBS,
     REDUCTIONS,
     LogitBounds,
@@ -37,6 +39,7 @@ from ._engine import (
     tiled_loss,
     without_autocast,
 )
+from ._host import to_device
 
 Lengths = Tensor | Sequence[int]
 
@@ -77,7 +80,7 @@ class _Batch:
         # cuDNN's has rules of its own for lengths and blanks, which int64 labels keep it from.
         return F.ctc_loss(
             log_probs.transpose(0, 1),
-            self.labels.to(log_probs.device, non_blocking=True),
+            to_device(self.labels, log_probs.device),
             self.frames,
             self.sizes,
             blank,
@@ -121,18 +124,16 @@ def _checked_batch(
 
 
 def _align(
-    projection: Projection, batch: _Batch, classes: Tensor, occupancies: bool
+    projection: Projection, batch: _Batch, classes: Tensor, columns: Tensor, occupancies: bool
 ) -> tuple[Tensor, Tensor | None]:
     """Each utterance's loss if its best own class had probability 1 at every frame, and γ.
 
-    `classes` are the own ones, `[B, 1 + U]`: the blank, and then the labels.
+    `classes` are the own ones, `[B, 1 + U]`: the blank, and then the labels. `columns` has the
+    first place of each. Every place of a class gets that class's whole γ.
     """
     assert projection.weight is not None
     dtype, wide = projection.logit_dtype(), accumulation_dtype(projection.logit_dtype())
     hidden, rows = projection.views[0].to(dtype), projection.weight[classes].to(dtype)
-    # Labels need one column only where they are neighbours.
-    places = torch.arange(1, classes.shape[1], device="cpu").expand_as(batch.labels)
-    columns = places.masked_fill(batch.repeats(), 0).cummax(1).values
     with without_autocast(hidden.device):
         if projection.bias is None:
             logits = torch.bmm(hidden, rows.mT)
@@ -142,20 +143,35 @@ def _align(
         scores -= scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(wide).min)
         with torch.set_grad_enabled(occupancies):
             scores.requires_grad_(occupancies)
-            nll = replace(batch, labels=columns).nll(scores, 0)
+            nll = replace(batch, labels=columns[:, 1:]).nll(scores, 0)
             if not occupancies:
                 return nll, None
             (gradient,) = torch.autograd.grad(nll, scores, torch.ones_like(nll))
         # What torch returns is exp(scores) - γ, which is the gradient only behind a log-softmax.
         shares = (scores.exp() - gradient).masked_fill_(scores == -torch.inf, 0)
-        return nll.detach(), shares.div_(shares.sum(-1, keepdim=True))
+        shares.div_(shares.sum(-1, keepdim=True))
+        return nll.detach(), shares.gather(-1, columns[:, None].expand_as(shares))
+
+
+def _first_places(classes: Tensor) -> Tensor:
+    ordered, places = classes.sort(stable=True)
+    return places.gather(1, torch.searchsorted(ordered, classes))
 
 
 class _Frames(Objective):
-    """Per frame, -log of the probability of its best own class, with CTC's gradient."""
+    """Per frame, -log of the probability of its best own class, with CTC's gradient.
+
+    At the own classes, p - γ is taken before any rounding: they nearly cancel in a good model.
+    """
+
+    has_kernel: ClassVar[bool] = True
 
     def __init__(self, classes: Tensor, utterance: Tensor, shares: Tensor | None) -> None:
         self._classes, self._utterance, self._shares = classes, utterance, shares
+
+    def _less_shares(self, probabilities: Tensor, rows: slice) -> Tensor:
+        # The kernels' first check asks for a gradient in validation too.
+        return probabilities if self._shares is None else probabilities.sub_(self._shares[rows])
 
     def process(
         self, logits: Tensor, rows: slice, saved_stats: Stats | None, upstream: Tensor | None
@@ -167,10 +183,25 @@ class _Frames(Objective):
             below = highest.to(wide) - logits[0].gather(1, own).amax(1)
             stats = {"loss": below.add_(sum_exp_of(probabilities, argmax).log_())}
         if upstream is not None:
-            assert self._shares is not None
-            # Before any rounding, since the two nearly cancel once the model has learned.
-            probabilities.scatter_add_(1, own, -self._shares[rows])
+            probabilities.scatter_(1, own, self._less_shares(probabilities.gather(1, own), rows))
             torch.mul(probabilities, upstream[:, None], out=logits[0])
+        return stats
+
+    def launch(
+        self, tile: Tensor, rows: slice, saved_stats: Stats | None, upstream: Tensor | None
+    ) -> Stats:
+        own, kernels = self._classes[self._utterance[rows]], _triton.Kernels()
+        own_logits, stats = tile[0].gather(1, own), saved_stats
+        if stats is None:
+            # The kernels want a target. Any column does, since it gets no weight.
+            stats = kernels.measure(tile, tile.shape[-1], own.new_zeros(len(own)))
+            stats = {name: stats[name][0] for name in ("max_logit", "sum_exp", "argmax")}
+            stats["loss"] = (stats["max_logit"] - own_logits.amax(1)).add_(stats["sum_exp"].log())
+        if upstream is not None:
+            kernels.write_gradient(tile, stats, upstream, stats["argmax"], 0, (0, 0, 0), (1, 0, 0))
+            at_own = (own_logits - stats["max_logit"][:, None]).exp_()
+            at_own = self._less_shares(at_own.div_(stats["sum_exp"][:, None]), rows)
+            tile[0].scatter_(1, own, torch.mul(at_own, upstream[:, None], out=own_logits))
         return stats
 
     def evaluate(self, stats: Stats) -> Stats:
@@ -213,39 +244,33 @@ def _tiled(
     blank: int,
     zero_infinity: bool,
     weights: Tensor | None,
-    summed: bool,
-    tile_rows: int | None,
+    how: dict[str, Any],
 ) -> tuple[Tensor, Tensor]:
     hidden = projection.views[0]
     count, length, device = len(hidden), hidden.shape[1], hidden.device
-    classes = F.pad(batch.labels, (1, 0), value=blank).to(device, non_blocking=True)
-    index = batch.live(length).flatten().nonzero().squeeze(1).to(device, non_blocking=True)
-    utterance = index // length
+    own = F.pad(batch.labels, (1, 0), value=blank)
+    classes, columns = to_device(torch.stack([own, _first_places(own)]), device)
+    live = batch.live(length).flatten().nonzero().squeeze(1)
+    index, utterance = to_device(torch.stack([live, live // length]), device)
     trained = any(x is not None and x.requires_grad for x in projection.tensors)
     occupancies = trained and torch.is_grad_enabled()
     # An enclosing checkpoint must not take the alignment's short-lived graph for part of its own.
     with torch.no_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
-        aligned, shares = _align(projection, batch, classes, occupancies)
+        aligned, shares = _align(projection, batch, classes, columns, occupancies)
     zeroed = _zeroed(aligned, zero_infinity, weights)
     aligned = aligned.masked_fill(zeroed, 0)
     weights = (~zeroed).to(aligned.dtype) if weights is None else weights.masked_fill(zeroed, 0)
     if shares is not None:
         shares = shares.masked_fill_(zeroed[:, None, None], 0).flatten(0, 1)[index]
-    loss, report = tiled_loss(
-        _Frames(classes, utterance, shares),
-        projection,
-        index,
-        summed=summed,
-        tile_rows=tile_rows,
-        weights=weights[utterance],
-    )
+    frames = _Frames(classes, utterance, shares)
+    loss, report = tiled_loss(frames, projection, index, weights=weights[utterance], **how)
 
     def per_utterance(values: Tensor) -> Tensor:
         return values.new_zeros(count * length).index_copy(0, index, values).view(count, -1).sum(1)
 
     nll = aligned + per_utterance(report["per_frame"]).masked_fill_(zeroed, 0)
     aligned = aligned * weights
-    return loss + aligned.sum() if summed else per_utterance(loss) + aligned, nll
+    return loss + aligned.sum() if how["summed"] else per_utterance(loss) + aligned, nll
 
 
 @not_compiled
@@ -261,6 +286,7 @@ def linear_ctc_loss(
     reduction: str = "mean",
     zero_infinity: bool = False,
     utterance_weight: Tensor | None = None,
+    backend: str = "auto",
     tile_rows: int | None = None,
 ) -> CtcOutput:
     """`F.ctc_loss` of the log-softmax of `F.linear(hidden, weight, bias)`, without those logits.
@@ -276,6 +302,7 @@ def linear_ctc_loss(
         zero_infinity: an utterance that cannot be aligned adds 0, and not inf.
         utterance_weight: `[B]`, a factor of each utterance's loss. It gets no gradient. With 0, an
             utterance adds nothing even if it cannot be aligned.
+        backend: as in `cross_entropy`, for the tiles.
 
     `target` and the lengths are read on the host, so giving them on the CPU spares a wait.
 
@@ -285,6 +312,7 @@ def linear_ctc_loss(
     tensor(0.7500)
     """
     check_choice("reduction", reduction, REDUCTIONS)
+    check_choice("backend", backend, BACKENDS)
     if tile_rows is not None:
         check_range("tile_rows", tile_rows, 1)
     projection = projection_of([hidden], weight, bias)
@@ -294,18 +322,19 @@ def linear_ctc_loss(
     weights = checked_weights("utterance_weight", utterance_weight, hidden.shape[:1], hidden)
     if reduction == "mean":
         share = 1 / (batch.sizes.clamp(min=1).to(wide) * len(hidden))
-        share = share.to(hidden.device, non_blocking=True)
+        share = to_device(share, hidden.device)
         weights = share if weights is None else weights * share
     if not hidden.shape[:2].numel():
         # torch refuses these. An utterance with no frames can only be empty.
-        nll = torch.where(too_short, torch.inf, 0).to(hidden.device, wide)
+        nll = to_device(torch.where(too_short, torch.inf, 0).to(wide), hidden.device)
         nll = nll + sum(x.flatten()[:0].sum() for x in projection.tensors if x is not None)
     elif projection.weight is not None:
-        loss, nll = _tiled(projection, batch, blank, zero_infinity, weights, summed, tile_rows)
+        how = {"summed": summed, "backend": backend, "tile_rows": tile_rows}
+        loss, nll = _tiled(projection, batch, blank, zero_infinity, weights, how)
         return CtcOutput(loss, nll, too_short)
     else:
         log_probs = hidden.to(wide) if weight is LOG_PROBS else hidden.log_softmax(-1, dtype=wide)
-        live = batch.live(hidden.shape[1]).to(hidden.device, non_blocking=True)
+        live = to_device(batch.live(hidden.shape[1]), hidden.device)
         log_probs, zeros = _TrueGradient.apply(log_probs, live)
         nll = batch.nll(log_probs, blank) + zeros
     nll = nll.masked_fill(_zeroed(nll, zero_infinity, weights), 0)

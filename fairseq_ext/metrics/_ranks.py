@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..functional import to_device
 from ._reducer import PEAK_SUFFIX, ROWS_SUFFIX
 from ._statistic import Totals, Values
 
@@ -58,7 +59,7 @@ class RankAlignment:
         own = {key: tuple(totals[key].shape[key.endswith(ROWS_SUFFIX) :]) for key in totals}
         is_new = any(self._shapes.get(key) != shape for key, shape in own.items())
         flags = torch.tensor([is_new, *(key in own for key in self._shapes)], device="cpu")
-        flags = flags.int().to(device, non_blocking=True)
+        flags = to_device(flags.int(), device)
         dist.all_reduce(flags, dist.ReduceOp.MAX, group)
         any_new, *present = flags.tolist()
         if not any_new:

@@ -11,6 +11,7 @@ from benchmarks import contenders, counts
 from benchmarks.contenders import SMOOTHING, Problem, step_of
 from benchmarks.counter import count
 from benchmarks.counts import LARGE, ODD, USUAL
+from benchmarks.instructions import A100, H100, Loop, count_loop
 from tests.support.references import INTERPRETED
 
 cost_of = cache(counts.cost_of)
@@ -61,11 +62,13 @@ def test_the_stock_contender_is_fairseqs_function():
 @pytest.mark.parametrize(
     ("head", "problem", "backend", "products", "most_bytes", "speed", "memory"),
     [
-        pytest.param("cross-entropy", USUAL, "triton", 3, 10, 1.8, 4, marks=with_kernels),
+        pytest.param("cross-entropy", USUAL, "triton", 3, 10, 1.855, 4, marks=with_kernels),
         pytest.param("cross-entropy", ODD, "triton", 3, 10, 1.8, 4, marks=with_kernels),
         pytest.param("cross-entropy", LARGE, "triton", 3, 10, 1.4, 6, marks=with_kernels),
-        pytest.param("R3F", USUAL, "triton", 6, 24, 6, 4, marks=with_kernels),
+        pytest.param("R3F", USUAL, "triton", 6, 24, 7, 4, marks=with_kernels),
         pytest.param("distillation", USUAL, "triton", 4, 16, 3, 4, marks=with_kernels),
+        pytest.param("reverse KL", USUAL, "triton", 4, 16, 3, 4, marks=with_kernels),
+        pytest.param("JSD", USUAL, "triton", 4, 16, 3, 4, marks=with_kernels),
         pytest.param("all terms", USUAL, "triton", 7, 28, 5, 4, marks=with_kernels),
         ("cross-entropy", USUAL, "torch", 3, 24, 1, 4),
         ("cross-entropy", ODD, "torch", 3, 24, 1, 4),
@@ -83,3 +86,42 @@ def test_the_cost_of_a_head(head, problem, backend, products, most_bytes, speed,
     assert ours.host_waits == 1
     assert unfused.modelled_seconds / ours.modelled_seconds >= speed
     assert unfused.peak_bytes / ours.peak_bytes >= memory
+
+
+@pytest.mark.slow
+@with_kernels
+def test_the_cost_of_ctc():
+    stock, _, ours = counts.ctc_costs().values()
+    assert stock.modelled_seconds / ours.modelled_seconds >= 1.5
+    assert stock.peak_bytes / ours.peak_bytes >= 4
+
+
+def test_instructions_are_counted_in_the_loop_that_reads_the_logits():
+    code = [
+        "LDG.E.128 R4, [R2]",
+        "@P0 LDG.E.128 R4, [R2]",  # the loop starts here
+        "MUFU.EX2 R4, R4",
+        "FFMA R1, R4, R5, R1",
+        "FADD R1, R1, R6",
+        "FMNMX R3, R3, R4, !PT",
+        "@!P1 BRA 0x10",
+        "MUFU.LG2 R1, R1",
+        "BRA 0x70",
+    ]
+    sass = "\n".join(f"/*{16 * i:04x}*/  {line} ;" for i, line in enumerate(code))
+    loop = count_loop(sass, logits_per_load=2)
+    assert loop == Loop(instructions=3, special=0.5, fp32=1, logic=0.5)
+    assert loop.seconds(H100) == 0.5 / 16 / H100.clocks_per_second
+
+
+@with_kernels
+@pytest.mark.sampled("^$")  # it compiles every mix for two GPUs
+def test_the_memory_limits_every_kernel():
+    headroom = {
+        (mix, launch.name): min(map(launch.headroom, (H100, A100)))
+        for mix, launches in counts.mixes()
+        for launch in launches
+    }
+    # It takes seven exponentials and logarithms for three logits.
+    assert headroom.pop(("R-Drop, jsd at T 2", "measure_divergences")) >= 1.15
+    assert min(headroom.values()) >= 1.2

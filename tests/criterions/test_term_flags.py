@@ -176,10 +176,9 @@ def test_subtracting_the_targets_entropy_follows_the_share_of_each_view(data, te
     torch.testing.assert_close(results[0] - results[1], 2 * 0.75 * kept * entropy)
 
 
-@pytest.mark.parametrize("name", ["sentence_prediction_r3f", "contrastive"])
+@pytest.mark.parametrize("name", ["sentence_prediction_r3f", "contrastive", "fused_ctc"])
 def test_the_back_end_can_be_chosen(job, tmp_path, name):
-    flags = "--max-update 1 --no-save --disable-validation --contrastive-loss clip"
-    flags = flags.removesuffix("--contrastive-loss clip" * (name != "contrastive"))
+    flags = "--max-update 1 --no-save --disable-validation"
     for backend in ("torch", "triton"):
         run = job(name, tmp_path, f"{flags} --loss-backend {backend}", prelude=[watch_kernels])
         assert ("KERNEL" in run.log) == (backend == "triton")
@@ -191,4 +190,4 @@ def watch_kernels():
     from fairseq_ext.functional._triton import launchers
 
     launch, backends._KERNEL_DEVICE = launchers._launch, "cpu"
-    launchers._launch = lambda *arguments: print("KERNEL") or launch(*arguments)
+    launchers._launch = lambda *x, **how: print("KERNEL") or launch(*x, **how)

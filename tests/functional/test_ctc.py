@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 from fairseq_ext.functional import LOG_PROBS, linear_ctc_loss
-from tests.support.references import ALLOWANCE, Operations
+from fairseq_ext.functional._engine import backends, first_use
+from tests.support.references import ALLOWANCE, INTERPRETED, Operations
 
 
 def problem(frames, labels, classes=7, dim=5, dtype=torch.float64):
@@ -79,6 +80,29 @@ def test_repeats_an_empty_target_an_impossible_one_and_weights(kind, reduction):
     }
     assert_same(result.loss, reduced[reduction], tensors)
     assert result.too_short.tolist() == [False, False, False, True, False]
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="it needs Triton's interpreter")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(("reduction", "tile_rows"), [("sum", None), ("sum", 7), ("none", 7)])
+def test_the_kernels_give_what_torch_gives(dtype, reduction, tile_rows):
+    tensors, batch = problem(*EDGES, classes=37, dtype=dtype)
+    tensors[2].data[9] = -torch.inf
+    options = {"reduction": reduction, "zero_infinity": True, "tile_rows": tile_rows, "blank": 8}
+    losses = [ours(tensors, batch, backend=x, **options).loss for x in ("triton", "torch")]
+    assert_same(*losses, tensors, 4 * ALLOWANCE[dtype][0])
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="it needs Triton's interpreter")
+@pytest.mark.filterwarnings("error:fairseq-ext")
+@pytest.mark.parametrize("training", [False, True])
+def test_the_kernels_pass_their_check_in_validation_and_with_no_alignment(monkeypatch, training):
+    monkeypatch.setattr(backends, "_KERNEL_DEVICE", "cpu")
+    monkeypatch.setattr(first_use, "_passed", set())
+    monkeypatch.setattr(first_use, "_failed", set())
+    with torch.set_grad_enabled(training):
+        assert ours(*problem([2, 4], [[4, 4], [1]], dtype=torch.float32)).loss.isinf()
+    assert first_use._passed
 
 
 def test_an_impossible_alignment_is_infinite_unless_it_is_zeroed():

@@ -284,7 +284,9 @@ def test_a_mask_that_fp16_cannot_hold():
 def test_through_the_kernels(monkeypatch, dtype):
     plain, launches, launch = outcome(F.linear, smoothed, dtype)[0], [], launchers._launch
     monkeypatch.setattr(backends, "_KERNEL_DEVICE", "cpu")
-    monkeypatch.setattr(launchers, "_launch", lambda *x: launches.append(x[0]) or launch(*x))
+    monkeypatch.setattr(
+        launchers, "_launch", lambda *x, **how: launches.append(x[0]) or launch(*x, **how)
+    )
     tolerance = 100 * torch.finfo(dtype).eps if dtype == torch.float32 else 2e-2
     ours = outcome(deferred_linear, smoothed, dtype)[0]
     torch.testing.assert_close(ours, plain, rtol=tolerance, atol=tolerance)

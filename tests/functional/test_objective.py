@@ -11,6 +11,7 @@ from fairseq_ext.functional import LOG_PROBS, Terms, linear_objective
 from tests.support.commands import execute
 from tests.support.references import (
     DEVICES,
+    DIVERGENCES,
     HAS_TRITON,
     Operations,
     assert_within_budget,
@@ -24,19 +25,31 @@ from tests.support.references import (
 )
 
 SMOOTHING = {"label_smoothing": 0.1, "smooth_over": "others", "z_loss": 0.01}
-# Views, of which so many are scored; teachers; their temperature.
+# Views, of which so many are scored; teachers; their temperature, and the divergence.
 MIXES = [(1, 1, 2, 2.5), (1, 1, 1, 1), (2, 1, 1, 2.5), (2, 2, 1, 1), (2, 2, 3, 0.7), (2, 2, 0, 1)]
+MIXES = [(*mix, "forward") for mix in MIXES]
+MIXES += [(*mix, x) for mix in ((1, 1, 1, 1), (2, 2, 2, 2.5)) for x in ("reverse", "jsd")]
 both_backends = pytest.mark.parametrize("backend", ["torch", *["triton"] * HAS_TRITON])
 
 
 class Mix:
-    def __init__(self, views, scored, teachers, temperature, device="cpu", dtype=torch.float64):
+    def __init__(
+        self,
+        views,
+        scored,
+        teachers,
+        temperature,
+        divergence="forward",
+        device="cpu",
+        dtype=torch.float64,
+    ):
         self.inputs, self.target = problem(views, shape=(2, 5), device=device)
         self.teachers = [
             [x.to(dtype) for x in problem(shape=(2, 5), dim=4 + n, device=device)[0]]
             for n in range(teachers)
         ]
         weights = {"kl_weight": 1.7 * (views - 1), "temperature": temperature}
+        weights["divergence"] = divergence
         self.terms = Terms(scored_views=scored, teacher_weight=0.3 * bool(teachers), **weights)
         self.formula = partial(objective, scored=scored, alpha=0.3 * bool(teachers), **weights)
 
@@ -87,9 +100,9 @@ def test_drop_worst_ranks_by_the_first_view_and_drops_every_term(mix):
 
 
 @both_backends
-@pytest.mark.parametrize("ratio", [0, 0.4])
-def test_at_ignored_positions_only_the_views_kl_counts(backend, ratio):
-    mix = Mix(2, 2, 2, 2.5, DEVICES[-1], torch.float32)
+@pytest.mark.parametrize(("ratio", "divergence"), [(0, "forward"), (0.4, "forward"), (0, "jsd")])
+def test_at_ignored_positions_only_the_views_kl_counts(backend, ratio, divergence):
+    mix = Mix(2, 2, 2, 2.5, divergence, DEVICES[-1], torch.float32)
     live = mix.target != -100
     kept = best(token_losses(mix.logits(*mix.inputs)[0][0], mix.target, **SMOOTHING), live, ratio)
     terms = Terms(**{**vars(mix.terms), "kl_on_ignored": True})
@@ -123,8 +136,9 @@ def test_log_probabilities_are_scored_as_they_are(mix, ratio):
 
 
 @both_backends
-def test_with_no_target_the_divergences_remain_even_at_masked_classes(backend):
-    mix = Mix(2, 2, 2, 2.5, DEVICES[-1], torch.float32)
+@pytest.mark.parametrize("divergence", DIVERGENCES)
+def test_with_no_target_the_divergences_remain_even_at_masked_classes(backend, divergence):
+    mix = Mix(2, 2, 2, 2.5, divergence, DEVICES[-1], torch.float32)
     views, teachers = mix.logits(*mix.inputs)
     masked = partial(F.pad, pad=(1, 0), value=-math.inf)
     how = {"terms": mix.terms, "backend": backend, "reduction": "none", "z_loss": 0.1}
@@ -135,6 +149,25 @@ def test_with_no_target_the_divergences_remain_even_at_masked_classes(backend):
         views,
         torch.float32,
     )
+
+
+@both_backends
+@pytest.mark.parametrize("divergence", DIVERGENCES)
+def test_teachers_whose_probabilities_underflow_and_one_that_is_nan(backend, divergence):
+    mix = Mix(1, 1, 2, 1, divergence, DEVICES[-1], torch.float32)
+    views, teachers = mix.logits(*mix.inputs)
+    teachers = [x.float() * 100 for x in teachers]
+    how = {"terms": mix.terms, "backend": backend, "reduction": "none"}
+    how["teachers"] = [(logits, None, None) for logits in teachers]
+    assert_within_budget(
+        lambda *x: linear_objective(x, None, None, **how).loss,
+        lambda *x: mix.formula(x, [t.to(x[0].dtype) for t in teachers], lambda _: 0)[0],
+        views,
+        torch.float32,
+    )
+    teachers[1][0, 1, 5] = math.nan
+    loss = linear_objective([views[0].float()], None, None, **how).loss
+    assert loss.isnan().nonzero().tolist() == [[0, 1]]
 
 
 def test_gradcheck():

@@ -3,8 +3,6 @@
 import json
 import math
 import re
-import subprocess
-import tempfile
 import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.contenders import HEADS, Problem, step_of
+from benchmarks.instructions import compile_in_place_of_launches, dump
 from fairseq_ext.functional import (
     Terms,
     VocabShard,
@@ -90,7 +89,9 @@ def first_use(monkeypatch):
     monkeypatch.setattr(first_use_check, "_passed", set())
     monkeypatch.setattr(first_use_check, "_failed", set())
     launched, launch = [], launchers._launch
-    monkeypatch.setattr(launchers, "_launch", lambda *x: (launched.append(x[0]), launch(*x)))
+    monkeypatch.setattr(
+        launchers, "_launch", lambda *x, **how: (launched.append(x[0]), launch(*x, **how))
+    )
     return launched
 
 
@@ -131,26 +132,26 @@ def test_auto_leaves_the_cpu_and_fp64_to_torch(first_use, monkeypatch):
     assert not first_use
 
 
-def fail_to_compile(launch, *arguments):
+def fail_to_compile(launch, *arguments, **how):
     raise RuntimeError("Failed to find C compiler")
 
 
-def wrong_gradient(launch, name, programs, tile, *arguments):
-    launch(name, programs, tile, *arguments)
+def wrong_gradient(launch, name, programs, tile, *arguments, **how):
+    launch(name, programs, tile, *arguments, **how)
     if name.endswith("gradient"):
         tile.mul_(1.02)
 
 
-def wrong_statistic(launch, name, programs, tile, *arguments):
-    launch(name, programs, tile, *arguments)
+def wrong_statistic(launch, name, programs, tile, *arguments, **how):
+    launch(name, programs, tile, *arguments, **how)
     if name == "measure_softmax":
-        arguments[-4].mul_(1.02)
+        arguments[-3].mul_(1.02)
 
 
-def wrong_argmax(launch, name, programs, tile, *arguments):
-    launch(name, programs, tile, *arguments)
+def wrong_argmax(launch, name, programs, tile, *arguments, **how):
+    launch(name, programs, tile, *arguments, **how)
     if name == "measure_softmax":
-        arguments[-7].add_(1)
+        arguments[-6].add_(1)
 
 
 @pytest.mark.parametrize(
@@ -171,7 +172,8 @@ def test_auto_falls_back_with_one_warning(first_use, monkeypatch, fault, reason)
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
-def test_the_contrastive_loss_has_the_kernel_and_siglip_has_none(first_use):
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_the_contrastive_losses_have_kernels(first_use):
     from tests.functional.test_contrastive import ours, pairs, plain
 
     ids = torch.randint(6, (13,), device=DEVICE)
@@ -182,28 +184,12 @@ def test_the_contrastive_loss_has_the_kernel_and_siglip_has_none(first_use):
             pairs(13, DEVICE),
             torch.float16,
         )
-        assert bool(first_use) == (kind == "clip")
+        assert first_use[-1] == ("write_gradient" if kind == "clip" else "write_sigmoid_gradient")
 
 
 def compile_for(capability):
     """Compile whatever the launchers ask for, as Triton's own launch would on that GPU."""
-    from triton.backends.compiler import GPUTarget
-
-    class Offline:
-        get_current_device = get_current_stream = staticmethod(lambda *_: 0)
-        get_current_target = staticmethod(lambda: GPUTarget("cuda", capability, 32))
-
-    triton.runtime.driver.set_active(Offline())
-    backends._KERNEL_DEVICE, compiled = "cpu", {}
-
-    def compile_only(kernel, grid):
-        def launch(*arguments, **options):
-            binary = kernel.warmup(*arguments, grid=grid, **options)
-            compiled[binary.hash] = binary
-
-        return launch
-
-    triton.JITFunction.__getitem__ = compile_only
+    backends._KERNEL_DEVICE, compiled = "cpu", compile_in_place_of_launches(capability)
     for dtype in (torch.float16, torch.bfloat16, torch.float32):
         for tokens, vocab, tile_rows in ((20, 50265, None), (1, 64, None), (21, 37, 3), (2, 2, 1)):
             for reduction in ("sum", "none"):
@@ -221,11 +207,8 @@ def compile_for(capability):
 
 
 def inspect(binary):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(binary.asm["cubin"])
-        cubin.flush()
-        tool = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
-        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(tool, text=True)))
+    usage = dict(re.findall(r"(\w+):(\d+)", dump(binary, "--dump-resource-usage")))
+    settings = {list(binary.src.signature)[i]: x for (i,), x in binary.src.constants.items()}
     # A loop is a label and, further down, a branch back to it.
     ptx = binary.asm["ptx"]
     loops = "".join(
@@ -237,7 +220,7 @@ def inspect(binary):
         "registers": int(usage["REG"]),
         "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
         "accesses": re.findall(r"(?:ld|st)\.global\S*", loops),
-        "teachers": int(binary.src.constants.get((len(binary.src.signature) - 3,), 0)),
+        "teachers": settings.get("TEACHERS", 0),
         "barriers": loops.count("bar.sync"),
         "wide_offsets": bool(re.search(r"arith.muli .*: i64", binary.asm["ttir"])),
     }
@@ -252,7 +235,7 @@ def test_each_kernel_compiles_once_per_dtype_and_mix_to_vector_accesses_with_no_
     env = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     output = execute(f"python -c '{code}'", env=env, cwd=ROOT).stdout
     kernels = json.loads(re.search(r"^\[\{.*", output, re.MULTILINE)[0])
-    mixes = {"measure_softmax": 2, "measure_divergences": 4, "write_gradient": 5}
+    mixes = {"measure_softmax": 2, "measure_divergences": 6, "write_gradient": 7}
     assert Counter(kernel["name"] for kernel in kernels) == {k: 3 * n for k, n in mixes.items()}
     for kernel in kernels:
         assert kernel["target"] == str(capability) and kernel["wide_offsets"], kernel

@@ -59,13 +59,32 @@ def symmetric(a, b):
     return kl(a, b) + kl(b, a)
 
 
-def objective(views, teachers, likelihood, *, scored=1, kl_weight=0, alpha=0, temperature=1):
-    """The loss per position, the views' KL and the scored views' KL from the teachers."""
+def jsd(logits_p, logits_q):
+    mean = (widened(logits_p).softmax(-1) + widened(logits_q).softmax(-1)).log()
+    return (kl(logits_p, mean) + kl(logits_q, mean)) / 2
+
+
+DIVERGENCES = {"forward": kl, "reverse": lambda teacher, view: kl(view, teacher), "jsd": jsd}
+
+
+def objective(
+    views,
+    teachers,
+    likelihood,
+    *,
+    scored=1,
+    kl_weight=0,
+    alpha=0,
+    temperature=1,
+    divergence="forward",
+):
+    """The loss per position, the views' KL and the scored views' divergence from the teachers."""
     views, loss, taught = [widened(view) for view in views], 0, 0
     for view in views[:scored]:
         if teachers:
-            soft = sum((widened(t).detach() / temperature).softmax(-1) for t in teachers)
-            taught = taught + kl((soft / len(teachers)).log(), view / temperature)
+            each = [(widened(t).detach() / temperature).log_softmax(-1) for t in teachers]
+            mean = torch.stack(each).logsumexp(0)
+            taught = taught + DIVERGENCES[divergence](mean, view / temperature)
         loss = loss + (1 - alpha) * likelihood(view)
     between = symmetric(*views) if len(views) == 2 else 0
     return loss + alpha * temperature**2 * taught + kl_weight * between, between, taught

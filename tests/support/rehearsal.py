@@ -26,6 +26,7 @@ _NEED_VALUES = ("_local_scalar_dense", "nonzero", "bincount", "masked_select", "
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 # These take their lengths from the host.
 _CTC = ("_ctc_loss", "_ctc_loss_backward")
+_PRODUCTS = ("mm", "bmm", "addmm", "addmm_", "baddbmm")
 _MAY_MIX = (*_CTC, "_pack_padded_sequence")
 
 
@@ -54,6 +55,7 @@ def _wait():
         frame = frame.f_back
     line = f"{frame.f_code.co_filename.rpartition('/fairseq')[2]}:{frame.f_lineno}"
     caller = frame.f_back if line.startswith("/utils.py") else frame
+    caller = caller.f_back if "/compat/" in caller.f_code.co_filename else caller
     if not any(
         part in caller.f_code.co_filename for part in ("/fairseq/models/", "/fairseq/modules/")
     ):
@@ -62,6 +64,11 @@ def _wait():
 
 def _device(name):
     return CUDA if isinstance(name, int) or torch.device(name).type == "cuda" else CPU
+
+
+def _as_tf32(x):
+    """Ten bits of the mantissa are kept."""
+    return (x.view(torch.int32) & -(2**13)).view(x.dtype) if x.dtype == torch.float32 else x
 
 
 class _Devices(TorchDispatchMode):
@@ -87,6 +94,8 @@ class _Devices(TorchDispatchMode):
             sized_by_values = name == "repeat_interleave" and "output_size" not in (kwargs or {})
             if on_host or masks or sized_by_values or name in (*_NEED_VALUES, *_CTC):
                 _wait()
+        if on_device and name in _PRODUCTS and torch.backends.cuda.matmul.allow_tf32:
+            args = (*args[:-2], *map(_as_tf32, args[-2:]))
         result = func(*args, **(kwargs or {}))
         if name == "_pack_padded_sequence":
             _put(result[1], CPU)
@@ -106,10 +115,22 @@ def _unchecked():
         _paused.pop()
 
 
+def _is_pinned(tensor):
+    """Out of other memory a copy may block, whatever it was asked."""
+    return getattr(_storage(tensor), "pinned", False)
+
+
+def _pinned(tensor, *_):
+    assert not tensor.is_cuda, "only a cpu tensor can be pinned"
+    copy = _put(tensor.clone(), CPU)
+    _storage(copy).pinned = True
+    return copy
+
+
 def _moved(tensor, device, non_blocking=False):
     if device == (place(tensor) or CPU):
         return tensor
-    if device == CPU or not non_blocking:
+    if device == CPU or not (non_blocking and _is_pinned(tensor)):
         _wait()
     copy = _put(tensor.clone(), device)
     if copy.requires_grad:
@@ -123,6 +144,8 @@ def _patch_tensors():
     def to_anywhere(tensor, *args, copy=False, **kwargs):
         if args and isinstance(args[0], Tensor):
             args = (args[0].device, args[0].dtype, *args[1:])
+        if args and isinstance(args[0], int):
+            args = (CUDA, *args[1:])
         if isinstance(kwargs.get("device"), int):
             kwargs["device"] = CUDA
         device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
@@ -182,7 +205,32 @@ def _patch_kernels():
     InterpretedFunction.run = run_on_device
 
 
+def _patch_autocast():
+    """The CPU's stands in for CUDA's. It casts the same products, and widens fewer operations."""
+
+    def on_cpu(function):
+        def call(*args, **options):
+            return function(*("cpu" if x == "cuda" else x for x in args), **options)
+
+        return call
+
+    torch.autocast.__init__ = on_cpu(torch.autocast.__init__)
+    torch.is_autocast_enabled = on_cpu(torch.is_autocast_enabled)
+    torch.get_autocast_dtype = on_cpu(torch.get_autocast_dtype)
+
+
+def _patch_loader():
+    """A DataLoader pins its batches only where torch's C++ finds an accelerator."""
+    from fairseq import utils
+
+    move = utils.move_to_cuda
+    utils.move_to_cuda = lambda sample, **how: move(
+        utils.apply_to_sample(lambda x: x if x.is_cuda else _pinned(x), sample), **how
+    )
+
+
 def start():
+    _patch_loader()
     _patch_tensors()
     _patch_kernels()
     for name in _FACTORIES:
@@ -212,7 +260,8 @@ def start():
         setattr(torch.cuda, name, partial(torch.zeros, dtype=dtype, device=CUDA))
     # It chooses the device that suits the back end.
     dist.all_gather_object = _unchecked()(dist.all_gather_object)
-    Tensor.pin_memory = lambda x: x
+    Tensor.pin_memory = _pinned
+    _patch_autocast()
     generator = torch.Generator
     torch.Generator = type("Generator", (generator,), {"__new__": lambda *_, **__: generator()})
     _Devices().__enter__()

@@ -10,6 +10,7 @@ from tests.support.catalogue import JOBS, PRETRAINING, SCRIPTED
 from tests.support.commands import ROOT, TRANSFORMER, assert_ranks_agree, train
 from tests.support.models import CMLM
 from tests.support.processes import assert_success, launch
+from tests.support.recognisers import MASKING
 from tests.support.references import INTERPRETED
 
 pytestmark = pytest.mark.skipif(not INTERPRETED, reason="it needs Triton, and no real GPU")
@@ -25,6 +26,14 @@ STOCK = {
 TERMS = "--loss-terms r3f,rdrop,distill --rdrop-alpha 1 --teacher-path {teacher}"
 OPTIONS = "--drop-worst-ratio 0.2 --z-loss 1e-4 --report-accuracy --ignore-prefix-size 1"
 OPTIONS += " --corpus-weights train=0.5 --report-by-corpus --subtract-target-entropy"
+PRECISIONS = {
+    "fp32": "",
+    "tf32": "",
+    **{
+        x: f"--{x}"
+        for x in ("fp16", "memory-efficient-fp16", "bf16", "memory-efficient-bf16", "amp")
+    },
+}
 
 
 def rehearse(edit=None):
@@ -52,10 +61,15 @@ def rehearse(edit=None):
         )[1]
 
 
-def run(job, name, folder, flags, edit=None, **how):
-    flags = f"--fp16 --fp16-init-scale 1 --max-update 3 --data-buffer-size 0 --no-save {flags}"
+def allow_tf32():
+    torch.backends.cuda.matmul.allow_tf32 = True
+
+
+def run(job, name, folder, flags, edit=None, precision="fp16", **how):
+    flags = f"--fp16-init-scale 1 --max-update 3 --data-buffer-size 0 --no-save {flags}"
+    prelude = [partial(rehearse, edit), *[allow_tf32] * (precision == "tf32")]
     how |= {"user_dir": SCRIPTED} if "self_regularised" in flags else {}
-    return job(name, folder, flags, prelude=[partial(rehearse, edit)], cpu=False, **how)
+    return job(name, folder, f"{PRECISIONS[precision]} {flags}", prelude=prelude, cpu=False, **how)
 
 
 def last_waits(result):
@@ -84,6 +98,32 @@ def assert_waits_no_more_than_stock(job, name, folder, flags):
 def test_a_criterion(job, tmp_path, name):
     backend = "--loss-backend torch" * (name not in ("weighted_model_loss", *PRETRAINING))
     assert_waits_no_more_than_stock(job, name, tmp_path, backend)
+
+
+@pytest.fixture(scope="module")
+def in_fp32():
+    return {}
+
+
+@pytest.mark.parametrize("precision", list(PRECISIONS)[1:])
+@pytest.mark.parametrize("name", [*JOBS, "fused_nat_loss"])
+@pytest.mark.sampled("hubert-(tf32|amp|bf16)|wav2vec-(tf32|amp)")
+def test_every_precision_follows_fp32(job, in_fp32, tmp_path, name, precision):
+    flags = "--loss-backend torch" * (name not in ("weighted_model_loss", *PRETRAINING))
+    if name == "fused_ctc":
+        flags += f" {MASKING}"
+    elif name in PRETRAINING:
+        flags += " --target-glu"
+    elif name == "fused_nat_loss":
+        name, flags = "fused_cross_entropy", f"{CMLM} --criterion {name}"
+    if (name, flags) not in in_fp32:
+        in_fp32[name, flags] = run(job, name, tmp_path, flags, precision="fp32")
+    result, exact = run(job, name, tmp_path, flags, precision=precision), in_fp32[name, flags]
+    assert "logits path" not in result.log and "stock's path" not in result.log
+    assert result.column("num_updates") == [1, 2, 3]
+    # Half precision draws other noise, and its quantiser picks other codes.
+    for key, tolerance in {"loss": 0.03, "gnorm": 0.1}.items():
+        assert result.column(key) == pytest.approx(exact.column(key), rel=tolerance)
 
 
 @pytest.mark.parametrize("name", ["fused_cross_entropy", "fused_masked_lm", "fused_ctc"])
@@ -209,6 +249,10 @@ def misplace():
     assert (ones * torch.tensor(2.0)).is_cuda and not rehearsal.waits
     ones.sum().item(), ones.cpu(), ones[ones > 0], torch.ones(2).to("cuda"), ones[torch.arange(2)]
     assert len(rehearsal.waits) == 5
+    torch.ones(2).pin_memory().to("cuda", non_blocking=True)
+    assert len(rehearsal.waits) == 5
+    torch.ones(2).to("cuda", non_blocking=True)
+    assert len(rehearsal.waits) == 6
 
 
 def test_the_rehearsal_notices_mixed_devices_and_waits():

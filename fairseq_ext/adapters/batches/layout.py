@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from ...functional import to_device
+
 _SEQUENCES = ("src_tokens", "prev_output_tokens", "source")
 _OTHER_KEYS = ("src_lengths", "padding_mask", "masked_tokens")
 
@@ -15,7 +17,7 @@ _OTHER_KEYS = ("src_lengths", "padding_mask", "masked_tokens")
 def _select(value: Any, sentences: int, chosen: Tensor) -> Any:
     if isinstance(value, Tensor):
         per_sentence = value.dim() and len(value) == sentences
-        return value[chosen.to(value.device, non_blocking=True)] if per_sentence else value
+        return value[to_device(chosen, value.device)] if per_sentence else value
     if isinstance(value, Mapping):
         return {key: _select(item, sentences, chosen) for key, item in value.items()}
     if isinstance(value, list | tuple):

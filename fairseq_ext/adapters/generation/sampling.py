@@ -9,6 +9,7 @@ import torch
 from fairseq.sequence_generator import EnsembleModel
 from torch import Tensor
 
+from ...functional import to_device
 from .suitability import generating
 from .targets import references_of
 
@@ -43,10 +44,10 @@ def sample_targets(
     limits = [min(2 * len(reference.tokens) + 10, longest) for reference in references]
     starts = [[x.start, *x.tokens[:-1], *[pad] * prefix][: 1 + prefix] for x in references]
     given, ends, limit = (
-        torch.tensor(x, device="cpu").repeat_interleave(count, 0).to(device)
+        to_device(torch.tensor(x, device="cpu").repeat_interleave(count, 0), device)
         for x in (starts, [reference.tokens[-1] for reference in references], limits)
     )
-    uniform = torch.rand(max(limits), len(ends), generator=random, device="cpu").to(device)
+    uniform = to_device(torch.rand(max(limits), len(ends), generator=random, device="cpu"), device)
     tokens = given.new_full((len(ends), 1 + len(uniform)), pad)
     tokens[:, 0], live = given[:, 0], torch.arange(len(ends), device=device)
     with generating(model):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...functional import to_device
 from ..batches import BatchLayout
 from ..model import replaced
 from .targets import start_tokens
@@ -25,7 +26,7 @@ def with_targets(
             f"targets must have the shape [{sentences}, candidates, length], "
             f"got {list(targets.shape)}"
         )
-    targets = targets.to(device)
+    targets = to_device(targets, device)
     source, place = (targets != pad).any(-1).nonzero().unbind(1)
     target = targets[source, place]
     target = target.gather(1, (target == pad).byte().sort(stable=True).indices)

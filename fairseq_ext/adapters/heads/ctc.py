@@ -15,7 +15,7 @@ from fairseq.models.speech_to_text import S2TTransformerModel
 from fairseq.models.wav2vec import Wav2VecCtc
 from torch import Tensor, nn
 
-from ...functional import LOG_PROBS, LogProbs
+from ...functional import LOG_PROBS, LogProbs, to_device
 from ..batches import BatchLayout, Inputs, NoiseFunction, as_they_are, split_views, two_views
 from ..model import KEPT_LAYERS, framing, masking_times, reading_layers
 from .head import Head, at_places
@@ -52,7 +52,7 @@ class CtcHead:
     def frames(self) -> Head:
         """With each unpadded frame as a position, which has no target."""
         live = torch.arange(self.features.shape[1], device="cpu") < self.lengths[:, None]
-        clip, frame = live.nonzero().to(self.features.device, non_blocking=True).unbind(1)
+        clip, frame = to_device(live.nonzero(), self.features.device).unbind(1)
         select = partial(at_places, self.features.shape[:2], clip, frame)
         features, count = self.features[clip, frame], len(clip)
         return Head(features, self.weight, self.bias, None, count, self.output, _select=select)

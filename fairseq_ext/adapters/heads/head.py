@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...functional import LogProbs
+from ...functional import LogProbs, to_device
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def _check(grid: Sequence[int], values: Tensor) -> None:
 def at_places(grid: Sequence[int], sentence: Tensor, place: Tensor, values: Tensor) -> Tensor:
     """For a head that has only some positions of a batch of shape `grid`."""
     _check(grid, values)
-    values = values.to(sentence.device, non_blocking=values.is_cpu)
+    values = to_device(values, sentence.device)
     return values[sentence] if values.dim() == 1 else values[sentence, place]
 
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from fairseq.models import BaseFairseqModel, FairseqEncoderModel
 from torch import Tensor
 
-from ...functional import LOG_PROBS
+from ...functional import LOG_PROBS, to_device
 from ..batches import BatchLayout, NoiseFunction, as_they_are, split_views, two_views
 from ..model import class_names_of, mismatch, refuse_if_unsuited, uncompiled
 from .head import Head, after_prefix, at_places
@@ -107,7 +107,7 @@ class HeadReader:
             mask[..., :prefix] = False
             host_index = mask.flatten().nonzero().squeeze(1)
             device = sample["target"].device
-            mask, index = (x.to(device, non_blocking=True) for x in (mask, host_index))
+            mask, index = (to_device(x, device) for x in (mask, host_index))
             # As with fairseq's `masked_lm`, a batch with nothing masked goes through whole.
             net_input = {**net_input, "masked_tokens": mask} if len(index) else net_input
         inputs = [as_they_are(net_input)]

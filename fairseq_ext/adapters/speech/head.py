@@ -24,6 +24,12 @@ def _gradients(logits: Tensor, counted: Tensor, inputs: Sequence[Tensor]) -> lis
     return list(torch.autograd.grad(logits, inputs, upstream.to(logits.dtype), **how))
 
 
+def _precision(logits: Tensor) -> float:
+    """A GPU may round the operands of an fp32 product to TF32, which has the digits of fp16."""
+    on_tensor_cores = logits.is_cuda and logits.dtype == torch.float32
+    return torch.finfo(torch.float16 if on_tensor_cores else logits.dtype).eps
+
+
 class Check:
     """While it is `fused`, the stand-in is used."""
 
@@ -37,7 +43,7 @@ class Check:
 
     def compare(self, ours: Tensor, own: Tensor, temperature: float) -> None:
         """Both are logits, `[..., candidates]`. If there is a positive, it comes first."""
-        tolerance = max(1e-5, 4 * torch.finfo(own.dtype).eps) / float(temperature)
+        tolerance = max(1e-5, 4 * _precision(own)) / float(temperature)
         agree = ours.shape == own.shape
         if agree:
             ours, own = ours.float(), own.float()
@@ -62,7 +68,7 @@ class Check:
             self.compare(both[0].detach(), both[1].detach(), temperature)
             if self.fused:
                 counted = both[0].isfinite() & both[1].isfinite()
-                tolerance = max(1e-3, 32 * torch.finfo(both[1].dtype).eps)
+                tolerance = max(1e-3, 32 * _precision(both[1]))
                 for a, b in zip(*(_gradients(x, counted, leaves) for x in both), strict=True):
                     if (a - b).float().norm() > tolerance * a.float().norm():
                         self.give_way("its logits' gradients are not those of cosines")

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from fairseq.models.wav2vec import Wav2Vec2Model
 from torch import Tensor
 
-from ...functional import all_cosines, equal_rows, not_compiled, paired_cosines
+from ...functional import all_cosines, equal_rows, not_compiled, paired_cosines, to_device
 from ..model import replaced
 from .head import CHECKED_FRAMES, Check, is_plain_glu
 
@@ -65,7 +65,7 @@ class StandIns:
         drawn, raw = self._sample(numbers, num, padding_count=padding_count)
         if not (frames := drawn.shape[2]):
             raise _TooFewFrames
-        index = drawn[..., 0].permute(1, 2, 0).to(y.device, non_blocking=True)
+        index = to_device(drawn[..., 0].permute(1, 2, 0), y.device)
         within = not (self._model.cross_sample_negatives or padding_count)
         self._draw, self._planes = Draw(index, length, within), -(-length // frames)
         # In the negatives' shape, since the model may join the codebook's to it.

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ...functional import to_device
+
 _KEPT = ("target", "target_lengths", "target_label")
 _CHANGED = "the batch's target was changed through .data; change it without, or replace it"
 
@@ -33,6 +35,6 @@ class HostCopies:
         if host is None or version != tensor._version or host.dtype != tensor.dtype:
             return tensor.cpu()
         # The version misses a change through `.data`. This is checked on the device, with no wait.
-        same = (host.to(tensor.device, non_blocking=True) == tensor).all()
+        same = (to_device(host, tensor.device) == tensor).all()
         torch._assert_async(same, _CHANGED)
         return host

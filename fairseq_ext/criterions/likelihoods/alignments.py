@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...functional import linear_ctc_loss
+from ...functional import linear_ctc_loss, to_device
 from .. import Alignments, Batch, FusedLoss, Total, of_kind
 
 
@@ -26,6 +26,7 @@ def align(
     *,
     weight: float,
     factor: float,
+    backend: str,
     blank: int = 0,
     zero_infinity: bool = True,
 ) -> Aligned:
@@ -35,7 +36,7 @@ def align(
     groups = [own, *theirs.values()]
     parts = [features for group in groups for features in group.features]
     shares = torch.tensor([factor * x.weight for x in groups for _ in x.features], device="cpu")
-    shares = shares.to(parts[0].device, non_blocking=True)[:, None].expand(-1, len(sizes))
+    shares = to_device(shares, parts[0].device)[:, None].expand(-1, len(sizes))
     shares = shares if batch.sentence_weights is None else shares * batch.sentence_weights
     result = linear_ctc_loss(
         torch.cat(parts) if len(parts) > 1 else parts[0],
@@ -48,6 +49,7 @@ def align(
         reduction=batch.reduction,
         zero_infinity=zero_infinity,
         utterance_weight=shares.flatten(),
+        backend=backend,
     )
     counts = [len(group.features) for group in groups]
     (last, *nll), (_, *weights) = result.nll.view_as(shares).split(counts), shares.split(counts)

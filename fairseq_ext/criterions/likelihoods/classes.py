@@ -8,7 +8,7 @@ from typing import Any, Optional
 import torch
 from torch import Tensor
 
-from ...functional import cross_entropy
+from ...functional import cross_entropy, to_device
 from ...metrics import Average, ConfusionMatrix, Correlation, Mean, RankCorrelation, Statistic
 from .. import (
     Batch,
@@ -232,10 +232,10 @@ class Classes(Likelihood):
             reduction="none",
             backend=cfg.loss_backend,
         ).loss
-        target = target.to(logits.device, non_blocking=True)
+        target = to_device(target, logits.device)
         if cfg.focal_gamma:
             missed = -logits.log_softmax(-1).gather(1, target[:, None]).squeeze(1).expm1()
             # The floor keeps the gradient finite for an exponent below 1.
             losses = losses * missed.clamp(min=1e-12) ** cfg.focal_gamma
-        self._weights = self._weights.to(logits.device, non_blocking=True)
+        self._weights = to_device(self._weights, logits.device)
         return {"loss": losses * self._weights[target], "classes": (logits, target, self._positive)}

@@ -107,6 +107,7 @@ class Ctc(Likelihood):
             self._labels(sample["target"]),
             weight=weight,
             factor=plan.view_share * plan.likelihood_share,
+            backend=self.cfg.loss_backend,
             blank=self.blank_idx,
             zero_infinity=self.cfg.zero_infinity,
         )

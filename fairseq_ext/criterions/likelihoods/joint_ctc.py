@@ -37,7 +37,8 @@ class TokensWithCtc(TokenCriterion):
         if not self.ctc_weight:
             return {**values, "ctc_loss": 0.0}
         target, sizes = map(self.on_host, model.get_ctc_target(sample))
-        ctc = align(batch, losses, (target, sizes), weight=weight, factor=self.ctc_weight)
+        labels, backend = (target, sizes), self.cfg.loss_backend
+        ctc = align(batch, losses, labels, weight=weight, factor=self.ctc_weight, backend=backend)
         return {
             **values,
             **self._clips.count_short(ctc.too_short, sample, model.training, "it has no CTC loss"),

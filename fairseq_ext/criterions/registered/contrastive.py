@@ -44,8 +44,6 @@ class ContrastiveCriterion(Criterion):
 
     def __init__(self, cfg: ContrastiveConfig, task: Task) -> None:
         super().__init__(cfg, task)
-        if (cfg.contrastive_loss, cfg.loss_backend) == ("siglip", "triton"):
-            raise ValueError("SigLIP's loss has no Triton kernel; use --loss-backend auto")
         if cfg.gradient_cache_size:
             self.obstacle_to_sharding = (
                 "--gradient-cache-size runs the model once per chunk, and ranks may have "

@@ -1,21 +1,15 @@
 """Distillation (Hinton et al., 2015): each scored view learns from frozen teachers."""
 
-import math
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ...functional import RowLoss
 from ...metrics import Mean
 from .. import (
     Batch,
-    FusedLoss,
     Likelihood,
     Plan,
-    Rows,
     Task,
     TeacherKL,
     Term,
@@ -32,31 +26,6 @@ class DistillConfig:
     distill_alpha: Any = number(0.5, "the divergence's share of the loss", within(0, 1))
     distill_temperature: Any = number(1.0, "softens both distributions", within(open_low=True))
     distill_divergence: Any = choice(("forward", "reverse", "jsd"), "the divergence")
-
-
-def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
-    # A class that is masked with -inf then adds 0, and not NaN.
-    return (logits / temperature).log_softmax(-1).clamp(min=-1e4)
-
-
-def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:
-    return (log_p.exp() * (log_p - log_q)).sum(-1)
-
-
-def _jsd(log_p: Tensor, log_q: Tensor) -> Tensor:
-    log_mean = torch.logaddexp(log_p, log_q) - math.log(2)
-    return (_kl(log_p, log_mean) + _kl(log_q, log_mean)) / 2
-
-
-def _from_teachers(cfg: DistillConfig, scored_views: int, rows: Rows) -> Tensor:
-    temperature, divergence = (
-        cfg.distill_temperature,
-        _jsd if cfg.distill_divergence == "jsd" else _kl,
-    )
-    each = _log_softmax(rows.teachers, temperature)
-    log_t = each[0] if len(each) == 1 else each.logsumexp(0) - math.log(len(each))
-    views = [rows.logits] if scored_views == 1 else [rows.logits, rows.second_logits]
-    return temperature**2 * sum(divergence(_log_softmax(x, temperature), log_t) for x in views)
 
 
 @register_term("distill", teacher=True, dataclass=DistillConfig)
@@ -87,10 +56,8 @@ class Distill(Term):
     def plan(self, plan: Plan, weight: float) -> None:
         plan.likelihood_share *= max(0, 1 - weight * self.cfg.distill_alpha)
 
-    def loss(self, batch: Batch) -> FusedLoss:
-        if self.cfg.distill_divergence == "forward":
-            return TeacherKL(self.cfg.distill_temperature)
-        return RowLoss(partial(_from_teachers, self.cfg, batch.plan.scored_views))
+    def loss(self, batch: Batch) -> TeacherKL:
+        return TeacherKL(self.cfg.distill_temperature, divergence=self.cfg.distill_divergence)
 
     def scale(self, batch: Batch) -> float:
         return self.cfg.distill_alpha * batch.plan.view_share

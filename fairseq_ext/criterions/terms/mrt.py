@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...functional import to_device
 from ...metrics import Bleu, Chrf, Mean
 from .. import (
     Batch,
@@ -56,7 +57,8 @@ class MinimumRisk(Term):
         log_probs = criterion.sentence_log_probs(model, sample, drawn)
         wanted = [reference for reference, own in zip(references, texts, strict=True) for _ in own]
         scores = self._metric.sentence_scores([text for own in texts for text in own], wanted)
-        cost = 1 - torch.tensor(scores, device="cpu").to(log_probs).view_as(log_probs) / 100
+        cost = to_device(1 - torch.tensor(scores, device="cpu") / 100, log_probs.device)
+        cost = cost.to(log_probs).view_as(log_probs)
         risk = ((self.cfg.mrt_alpha * log_probs).softmax(1) * cost).sum(1)
         head = batch.heads[0]
         tokens = (head.target != criterion.padding_idx).reshape(len(risk), -1).sum(1)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._host import to_device
 from .objective import accumulation_dtype
 from .projection import Projection
 
@@ -103,4 +104,4 @@ def checked_weights(
             f'{name} gets no gradient; detach it, or multiply the losses of reduction="none" by it'
         )
     dtype = accumulation_dtype(like.dtype)
-    return weights.to(like.device, dtype, non_blocking=weights.is_cpu).expand(shape)
+    return to_device(weights.to(dtype), like.device).expand(shape)

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
 from .objective import Stats, sum_exp_of
 from .terms import Terms
+
+# So that a class which is masked with -inf adds 0, and not NaN.
+_LOWEST_LOG_PROB = -1e4
 
 
 class ViewsKL:
@@ -86,12 +91,48 @@ class TeacherKL:
             sums /= sum_exp_of(self._t, stats["argmax"][self._teachers])
         else:
             theirs = torch.log(self._t, out=self._theirs[:1])
+            # A teacher's NaN fills its row, and `nansum` would hide it.
+            sums.add_(self._t[..., 0] * 0)
         gaps = torch.sub(theirs, self._own, out=self._own)
         gap, ratio = (gaps[0], sums[0]) if len(gaps) == 1 else (gaps[0].add_(gaps[1]), sums.prod(0))
         # A class to which the teachers give no probability adds nothing.
         stats["teacher_kl"] = gap.mul_(self._t[0]).nansum(-1).add_(ratio.log_())
 
-    def gradient(self, live: Tensor | None) -> Tensor:
+    def gradient(self, stats: Stats) -> Tensor:
         """T times the gradient of each scored view's KL."""
-        pull = torch.sub(self._s, self._t, out=self._own)
-        return pull if live is None else pull.mul_(live[:, None])
+        return torch.sub(self._s, self._t, out=self._own)
+
+
+class StudentKL:
+    """KL(s‖r), where r is t for the reverse KL. For JSD it is m, and KL(t‖m) is added.
+
+    With d = log(s / r), the gradient is s (d - Σ s d) / T, or for JSD half of that. Statistics:
+    `teacher_kl`, and for each scored view `mean_ratio`, which is Σ s d.
+    """
+
+    def __init__(self, logits: Tensor, probabilities: Tensor, stats: Stats, terms: Terms) -> None:
+        scored, cooling = slice(terms.scored_views), 1 / terms.temperature
+        offsets = stats["max_logit"][..., None] * -cooling
+        log_s, log_t = (
+            torch.add(offsets[part], logits[part], alpha=cooling).log_softmax(-1)
+            for part in (scored, slice(len(probabilities), None))
+        )
+        log_t = log_t[0] if len(log_t) == 1 else log_t.logsumexp(0) - math.log(len(log_t))
+        self._s = probabilities[scored] if cooling == 1 else log_s.exp()
+        self._log_r = self._log_t = log_t.clamp_(min=_LOWEST_LOG_PROB)
+        self._t = log_t.exp() if terms.divergence == "jsd" else None
+        if self._t is not None:
+            mean = torch.lerp(self._s, self._t, 0.5)
+            self._log_r = mean.clamp_(min=torch.finfo(mean.dtype).tiny).log_()
+        self._ratio = log_s.clamp_(min=_LOWEST_LOG_PROB).sub_(self._log_r)
+
+    def measure(self, stats: Stats) -> None:
+        each = stats["mean_ratio"] = (self._s * self._ratio).sum(-1)
+        if self._t is not None:
+            gaps = torch.sub(self._log_t, self._log_r, out=self._log_r)
+            each = (each + gaps.mul_(self._t).sum(-1)) / 2
+        stats["teacher_kl"] = each.sum(0)
+
+    def gradient(self, stats: Stats) -> Tensor:
+        pull = self._ratio.sub_(stats["mean_ratio"][..., None]).mul_(self._s)
+        return pull if self._t is None else pull.mul_(0.5)

@@ -10,7 +10,7 @@ from torch import Tensor
 from .objective import Objective
 
 _ROWS = 4
-_passed: set[tuple[type, tuple[int, ...], torch.device, torch.dtype]] = set()
+_passed: set[tuple[type, tuple[object, ...], torch.device, torch.dtype]] = set()
 _failed: set[torch.device] = set()
 
 
@@ -68,4 +68,6 @@ def _agree(found: Tensor, wanted: Tensor, floor: float) -> bool:
     found, wanted = found.float(), wanted.float()
     # Each row at its own scale: a teacher's still holds logits.
     scale = wanted.nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True)
-    return bool(((found == wanted) | ((found - wanted).abs() <= rounding * scale + floor)).all())
+    # The objective's own inputs may hold NaN, as after an overflow.
+    same = (found == wanted) | (found.isnan() & wanted.isnan())
+    return bool((same | ((found - wanted).abs() <= rounding * scale + floor)).all())

@@ -71,7 +71,7 @@ class Objective(ABC):
     """Whether it implements `launch`."""
 
     @property
-    def variant(self) -> tuple[int, ...]:
+    def variant(self) -> tuple[object, ...]:
         """What its kernels are compiled for. Each variant is checked at its first use."""
         return ()
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from .._host import to_device
 from .backends import choose_backend
 from .objective import Objective, Stats, accumulation_dtype
 from .rows import RowFunction, RowLoss, Rows
@@ -45,7 +46,7 @@ def _visited(positions: Positions, values: Tensor) -> Tensor:
             f"{tuple(positions.shape)}, got {tuple(values.shape)}"
         )
     rows = values.reshape(positions.shape.numel(), *values.shape[dims:])
-    return rows.to(positions.index.device, non_blocking=values.is_cpu)[positions.index]
+    return to_device(rows, positions.index.device)[positions.index]
 
 
 class RowObjective(Objective):

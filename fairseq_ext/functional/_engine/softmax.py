@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import _triton
-from .divergences import TeacherKL, ViewsKL
+from .divergences import StudentKL, TeacherKL, ViewsKL
 from .objective import Objective, Stats, accumulation_dtype, row_maximum, sum_exp_of
 from .projection import LogitBounds
 from .targets import Targets
@@ -47,10 +47,13 @@ class SoftmaxObjective(Objective):
         self._supervised = terms.scored_views if supervised else 0
         self._share = terms.likelihood_share if supervised else 0
         self.has_gradient = bool(self._share or terms.kl_weight or terms.teacher_weight)
+        self._kernels = _triton.Kernels(
+            views, terms.scored_views, teachers, terms.temperature, terms.divergence
+        )
 
     @property
-    def variant(self) -> tuple[int, ...]:
-        return self.views, self.terms.scored_views, self.teachers
+    def variant(self) -> tuple[object, ...]:
+        return tuple(self._kernels.settings.values())
 
     def process(
         self, logits: Tensor, rows: slice, saved_stats: Stats | None, upstream: Tensor | None
@@ -63,7 +66,8 @@ class SoftmaxObjective(Objective):
         if saved_stats is None:
             self._measure_targets(logits, shifted, rows, stats)
         pair = None if shifted is None else ViewsKL(shifted, probabilities)
-        taught = TeacherKL(logits, probabilities, stats, terms) if self.teachers else None
+        kind = TeacherKL if terms.divergence == "forward" else StudentKL
+        taught = kind(logits, probabilities, stats, terms) if self.teachers else None
         for divergence in (pair, taught):
             if divergence and saved_stats is None:
                 divergence.measure(stats)
@@ -72,7 +76,9 @@ class SoftmaxObjective(Objective):
 
         live = None if targets.live is None else targets.live[rows]
         # Before the probabilities are overwritten: at temperature 1 it reads them.
-        pull = taught.gradient(live) if taught else None
+        pull = taught.gradient(stats) if taught else None
+        if pull is not None and live is not None:
+            pull.mul_(live[:, None])
         gradient, factor = probabilities, self._softmax_factor(stats, live)
         if pair:
             pair.overwrite_with_gradient(stats, terms.kl_weight, factor, self._supervised)
@@ -90,8 +96,7 @@ class SoftmaxObjective(Objective):
     def launch(
         self, tile: Tensor, rows: slice, saved_stats: Stats | None, upstream: Tensor | None
     ) -> Stats:
-        targets, terms = self.targets, self.terms
-        kernels = _triton.Kernels(self.views, terms.scored_views, self.teachers, terms.temperature)
+        targets, terms, kernels = self.targets, self.terms, self._kernels
         stats = saved_stats or kernels.measure(tile, targets.width, targets.columns[rows])
         if saved_stats is None:
             stats["sum_exp"] = stats["sum_exp"][: self.views]
@@ -108,8 +113,10 @@ class SoftmaxObjective(Objective):
             )
         return stats
 
-    def gradient_bound(self, logits: LogitBounds) -> float | Tensor:
+    def gradient_bound(self, logits: LogitBounds) -> float | Tensor | None:
         terms, z_loss = self.terms, self.targets.z_loss
+        if self.teachers and terms.divergence == "reverse":
+            return None  # it grows with the teachers' logits
         bound = self._share * (1 + 2 * z_loss * logits.log_normalizer if z_loss else 1)
         bound = bound + terms.teacher_weight * terms.temperature if self.teachers else bound
         # If no two logits differ by more than r, neither p (d - Σ p d) nor p - q exceeds r / 2.

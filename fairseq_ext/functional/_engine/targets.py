@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._host import to_device
+
 
 @dataclass(frozen=True)
 class Targets:
@@ -65,5 +67,5 @@ def find_positions(
         )
     index = np.flatnonzero(live | visit_ignored)
     both = torch.from_numpy(np.stack([index, np.where(live, classes, -1)[index]]))
-    positions, visited_classes = both.to(device, non_blocking=True)
+    positions, visited_classes = to_device(both, device)
     return positions, visited_classes, int(live.sum())

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .checks import check_range
+from .checks import check_choice, check_range
+
+DIVERGENCES = ("forward", "reverse", "jsd")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +19,8 @@ class Terms:
         kl_on_ignored: count that KL at ignored positions too.
         teacher_weight: α, the teachers' share of a view's score.
         temperature: T, which divides the teachers' and the view's logits in their KL.
+        divergence: between the teachers' t and a view's s: "forward" is KL(t‖s), "reverse" is
+            KL(s‖t), and "jsd" is the mean of KL(t‖m) and KL(s‖m), with m = (s + t) / 2.
         likelihood_weight: the weight of a view's cross-entropy, if that is not 1 - α.
     """
 
@@ -25,6 +29,7 @@ class Terms:
     kl_on_ignored: bool = False
     teacher_weight: float = 0.0
     temperature: float = 1.0
+    divergence: str = "forward"
     likelihood_weight: float | None = None
 
     def __post_init__(self) -> None:
@@ -33,6 +38,7 @@ class Terms:
         check_range("kl_weight", self.kl_weight)
         check_range("teacher_weight", self.teacher_weight, 0, 1)
         check_range("temperature", self.temperature, open_low=True)
+        check_choice("divergence", self.divergence, DIVERGENCES)
         check_range("likelihood_weight", self.likelihood_share)
 
     @property

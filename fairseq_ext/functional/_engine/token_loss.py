@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._host import to_device
 from .._parallel import VocabShard, check_shards, local, shard_of
 from .autograd import tiled_loss
 from .backends import BACKENDS
@@ -97,7 +98,7 @@ def _checked_target(
     projection: Projection, names: Sequence[str], target: Tensor, shard: VocabShard | None
 ) -> Tensor:
     if shard is not None:
-        target = target.to(projection.views[0].device)  # for the collective
+        target = to_device(target, projection.views[0].device)  # for the collective
     try:
         check_projection(projection, names)
         check_target(target, projection.views[0], names[0])

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._host import to_device
+
 Group = Any
 """A process group, None for all ranks, or `ALONE`."""
 
@@ -32,7 +34,7 @@ def raise_if_any_failed(failures: Sequence[int], problem: Exception | None) -> N
 
 def integers(values: Sequence[int], device: torch.device) -> Tensor:
     """Unlike `torch.tensor(values, device=device)`, this does not wait for the device."""
-    return torch.tensor(values, dtype=torch.long, device="cpu").to(device, non_blocking=True)
+    return to_device(torch.tensor(values, dtype=torch.long, device="cpu"), device)
 
 
 def all_gather(tensor: Tensor, group: Group) -> Tensor:

@@ -1,0 +1,1 @@
+"""`make gpu-check`: are the fused heads right and fast on this GPU?"""
