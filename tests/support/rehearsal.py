@@ -262,6 +262,8 @@ def start():
     dist.all_gather_object = _unchecked()(dist.all_gather_object)
     Tensor.pin_memory = _pinned
     _patch_autocast()
+    # On some processors its LSTM has no fp16, which autocast asks for.
+    torch.backends.mkldnn.enabled = False
     generator = torch.Generator
     torch.Generator = type("Generator", (generator,), {"__new__": lambda *_, **__: generator()})
     _Devices().__enter__()
