@@ -7,6 +7,7 @@ import pytest
 import torch
 from fairseq import utils
 from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.criterions.test_label_smoothed import FUSED, STOCK, assert_same_log
 from tests.support.commands import (
@@ -180,3 +181,17 @@ def test_compute_loss_refuses_terms(data, name):
     )
     with pytest.raises(ValueError, match="--loss-terms does not work with a task or a subclass"):
         fused.compute_loss(model, model(**sample["net_input"]), sample)
+
+
+@pytest.mark.parametrize("name", DROP_INS)
+def test_its_products_can_be_counted(data, name, caplog):
+    """The counter's hooks watch the logits, which are then built for that batch alone."""
+    caplog.set_level("INFO")
+    flops = []
+    for prefix in ("", "fused_"):
+        _, model, criterion, sample = build(data, f"{DROP_INS[name]} --criterion {prefix}{name}")
+        with FlopCounterMode(display=False) as counter:
+            criterion(model, sample)[0].backward()
+        flops.append(counter.get_total_flops())
+    criterion(model, sample)
+    assert flops[0] == flops[1] and "head is fused" in caplog.text

@@ -94,6 +94,17 @@ def test_loss_gradients_streams_and_log_are_stocks(data, caplog, name, flags):
 
 
 @both
+def test_under_autocast_the_first_batchs_check_costs_no_weight_its_gradient(data, name):
+    model, ours, stock, sample = pair(data, name, f"{USUAL[name]} --target-glu")
+    reached = []
+    for criterion in (ours, stock):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = criterion(model.train(), copy.deepcopy(sample))[0]
+        reached.append({key for key, x in gradients(loss, model).items() if x.any()})
+    assert reached[0] == reached[1] and "target_glu.0.weight" in reached[0]
+
+
+@both
 def test_in_fp16_it_is_as_close_to_fp32_as_stock(data, name):
     model, ours, stock, sample = pair(
         data, name, USUAL[name].replace("--quantize-targets", "").replace("0.1,", "")
