@@ -42,7 +42,7 @@ class Race:
 
     def head(self, name: str, problem: Problem) -> None:
         plain, fused, make_inputs = HEADS[name]
-        losses = {
+        losses: dict[str, Loss] = {
             OURS: fused,
             f"{OURS}, PyTorch back end": partial(fused, backend="torch"),
             "stock" if name == "cross-entropy" else "plain formula": plain,
@@ -66,7 +66,8 @@ class Race:
     def tile_sizes(self, name: str, problem: Problem) -> None:
         _, fused, make_inputs = HEADS[name]
         heights = [problem.tokens // tiles for tiles in (1, 2, 4, 8)]
-        losses = {OURS: fused, **{f"{n} rows": partial(fused, tile_rows=n) for n in heights}}
+        losses: dict[str, Loss] = {OURS: fused}
+        losses.update({f"{n} rows": partial(fused, tile_rows=n) for n in heights})
         self._best(self._losses(f"Tile sizes: {name}, {problem}", losses, make_inputs(problem)))
 
     def _losses(
