@@ -6,6 +6,7 @@ import importlib
 import logging
 import multiprocessing
 import os
+import random
 import re
 import runpy
 import shlex
@@ -101,9 +102,46 @@ def run_command(words, folder):
     assert_success(launch(run_program, words, folder, ranks=ranks, env=env))
 
 
+def run_page(page, variables, folder):
+    script = (
+        "".join(blocks(page, "sh"))
+        .replace("\\\n", " ")
+        .replace("$(fairseq-ext user-dir)", str(USER_DIR))
+    )
+    for line in string.Template(script).substitute(variables).splitlines():
+        words = shlex.split(line, comments=True)
+        if not words:
+            continue
+        if words[0] == "make":
+            assert re.search(rf"^{words[1]}:", (ROOT / "Makefile").read_text(), re.MULTILINE)
+        elif words[0] not in ("pip", "uv"):  # `make check-installs` runs these
+            run_command(words, folder)
+    return script
+
+
+def test_from_a_noisy_corpus_to_a_checkpoint_chosen_by_chrf(tmp_path):
+    generator = random.Random(0)
+    for split, count in (("train", 1500), ("valid", 12)):
+        sources = [" ".join(generator.sample("abcdefghijklmnop", 3)) for _ in range(count)]
+        swapped = range(0, count * (split == "train"), 5)
+        targets = [sources[i - 1 if i in swapped else i].upper() for i in range(count)]
+        for side, lines in (("src", sources), ("tgt", targets)):
+            (tmp_path / f"{split}.{side}").write_text("\n".join(lines) + "\n")
+    flags = "-s src -t tgt --trainpref train --validpref valid --destdir bin"
+    run_command(["fairseq-preprocess", *flags.split()], tmp_path)
+    run_page("docs/generation.md", {"DATA": "bin", "OUT": "out", "UPDATES": 40}, tmp_path)
+    weights = (tmp_path / "weights.txt").read_text().split()
+    assert weights.count("0") == 300 and weights[::5].count("0") >= 240
+    best, last = (
+        torch.load(tmp_path / f"out/second/checkpoint_{x}.pt", weights_only=False)["extra_state"]
+        for x in ("best", "last")
+    )
+    assert best["val_loss"] == last["best"] >= max(last["val_loss"], 20)
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")])
 @pytest.mark.sampled(
-    r"\[README|docs/|examples/(custom|classif)|criterions/(terms|fused_hubert|fused_distillation)"
+    r"\[README|docs/(?!gen)|examples/(custom|classif)|criterions/(terms|fused_hubert|fused_distillation)"
 )
 def test_commands_run(page, data, tables, teacher, pretrained, tmp_path, request):
     for name in ("criterions", "examples"):
@@ -134,19 +172,7 @@ def test_commands_run(page, data, tables, teacher, pretrained, tmp_path, request
     if "$RECOGNISER" in (ROOT / page).read_text():
         variables["RECOGNISER"] = request.getfixturevalue("imported_ctc")[0]
         variables["AUDIO"] = write_sphinx_folder(data / "audio", tmp_path / "clips")
-    script = (
-        "".join(blocks(page, "sh"))
-        .replace("\\\n", " ")
-        .replace("$(fairseq-ext user-dir)", str(USER_DIR))
-    )
-    for line in string.Template(script).substitute(variables).splitlines():
-        words = shlex.split(line, comments=True)
-        if not words:
-            continue
-        if words[0] == "make":
-            assert re.search(rf"^{words[1]}:", (ROOT / "Makefile").read_text(), re.MULTILINE)
-        elif words[0] not in ("pip", "uv"):  # `make check-installs` runs these
-            run_command(words, tmp_path)
+    script = run_page(page, variables, tmp_path)
     # `prepare --train` trains nothing; an example's `--train` does.
     if "train " in script.replace("prepare --train ", ""):
         assert list(tmp_path.glob("out*/**/checkpoint_last.pt")) or list(

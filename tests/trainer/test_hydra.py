@@ -6,7 +6,7 @@ import fairseq
 import pytest
 
 from fairseq_ext.compat import SWITCH
-from tests.support.commands import assert_same_weights, run
+from tests.support.commands import ROOT, assert_same_weights, run
 
 CONFIGS = Path(fairseq.__file__).parent / "examples/roberta/config"
 TINY = (
@@ -45,3 +45,15 @@ def test_pretraining_whose_criterion_is_a_bare_name(data):
     assert "Could not override" in without("hydra-bare-names", options)
     assert "is fused" in ours.log
     assert_same_weights(ours.weights, stock.weights)
+
+
+def test_minimum_risk_and_chrf(data):
+    options = (
+        f"--config-dir {ROOT}/criterions --config-name fused_label_smoothed_cross_entropy "
+        f"task.data={data} common.cpu=true common.log_interval=1 common.log_format=json "
+        "optimization.max_update=1 checkpoint.no_save=true checkpoint.best_checkpoint_metric=chrf "
+        "dataset.num_workers=0 +criterion.loss_terms=mrt +criterion.mrt_samples=2 "
+        "+criterion.report_generation=chrf +criterion.generation_max_len_b=5"
+    )
+    result = run("hydra-train", options)
+    assert result.column("risk")[0] > 0 and "chrf" in result.records("valid")[-1]
