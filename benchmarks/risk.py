@@ -69,10 +69,10 @@ def sweep(multi30k: Path) -> str:
     mrt = "--loss-terms mrt --mrt-alpha {} --mrt-samples {} --mrt-metric {}"
     flags = [
         NO_TERM,
-        *(mrt.format(alpha, 8, "chrf") for alpha in (0.03, 0.1, 0.3, 1)),
-        *(f"{mrt.format(alpha, 8, 'chrf')} --loss-weights mrt=10" for alpha in (0.1, 0.3)),
-        *(mrt.format(0.1, samples, "chrf") for samples in (4, 16)),
-        mrt.format(0.1, 8, "bleu"),
+        *(mrt.format(alpha, 8, "chrf") for alpha in (0.03, 0.1, 0.3, 1, 3)),
+        *(f"{mrt.format(alpha, 8, 'chrf')} --loss-weights mrt=10" for alpha in (0.1, 0.3, 1)),
+        *(mrt.format(1, samples, "chrf") for samples in (4, 16)),
+        mrt.format(1, 8, "bleu"),
     ]
     return _fine_tune(multi30k, flags, "valid", updates=200, seeds=1)
 

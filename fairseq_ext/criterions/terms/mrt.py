@@ -25,7 +25,7 @@ from .. import (
 @dataclass
 class MrtConfig:
     mrt_samples: int = flag(8, "translations to draw for each source", within(2))
-    mrt_alpha: Any = number(0.1, "sharpens the candidates' distribution", within(open_low=True))
+    mrt_alpha: Any = number(1.0, "sharpens the candidates' distribution", within(open_low=True))
     mrt_metric: Any = choice(("chrf", "bleu"), "what a candidate's cost comes from")
 
 
