@@ -37,6 +37,7 @@ BENCHMARKS: dict[str, tuple[Callable[..., str], str | None]] = {
     "cross-entropy": (heads.cross_entropy, None),
     "linear-loss": (heads.linear_loss, None),
     "r3f": (heads.r3f, None),
+    "paired": (heads.paired, None),
     "rdrop": (heads.rdrop, None),
     "distillation": (heads.distillation, None),
     "all-terms": (heads.all_terms, None),

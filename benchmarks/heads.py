@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import time
 from functools import partial
+from statistics import quantiles
+from timeit import timeit
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from benchmarks import contenders
-from benchmarks.contenders import Problem, bare_products, step_of
+from benchmarks.allocators import both_ways
+from benchmarks.contenders import HEADS, Problem, bare_products, step_of
 from benchmarks.harness import Step, compare, compare_both_ways, measure
 from benchmarks.report import OURS, ratio_table, table
 
@@ -102,6 +105,30 @@ def all_terms() -> str:
 
 def own_term() -> str:
     return ratio_table(compare_both_ways(_own_term))
+
+
+_PAIRED = [
+    *(("cross-entropy", Problem(1024, vocab=vocab)) for vocab in (32768, 10240, 10216)),
+    *(("R3F", Problem(1024, vocab=vocab)) for vocab in (10240, 10216)),
+]
+
+
+def _paired_speed_ups() -> list[str]:
+    cells = []
+    for name, problem in _PAIRED:
+        plain, fused, inputs = HEADS[name]
+        steps = [step_of(loss, inputs(problem)) for loss in (plain, fused)]
+        _, *turns = [[timeit(step, number=1) for step in steps] for _ in range(21)]
+        low, middle, high = quantiles(theirs / ours for theirs, ours in turns)
+        cells.append(f"{middle:.2f} ({low:.2f} to {high:.2f})")
+    return cells
+
+
+def paired() -> str:
+    """The median of each turn's ratio shows differences that a best time loses in the noise."""
+    columns = zip(_PAIRED, *both_ways(_paired_speed_ups), strict=True)
+    rows = [[name, f"{problem.vocab:,}", *cells] for (name, problem), *cells in columns]
+    return table(["Head", "V", "Speed-up", "Speed-up, kept"], rows)
 
 
 def scaling() -> str:

@@ -22,8 +22,12 @@ def _elements_per_vector(dtype: torch.dtype) -> int:
     return ALIGNMENT_BYTES * 8 // torch.finfo(dtype).bits
 
 
-def padded_width(width: int, dtype: torch.dtype) -> int:
-    return width + -width % _elements_per_vector(dtype)
+def padded_width(width: int, like: Tensor) -> int:
+    columns = width + -width % _elements_per_vector(like.dtype)
+    # Rows a multiple of 1 KB apart share a few sets of a CPU's cache, which slows a product that
+    # writes them by a fifth. One more cache line spreads them.
+    collide = like.is_cpu and columns * like.itemsize % 1024 == 0
+    return columns + collide * 64 // like.itemsize
 
 
 def _aligned(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:

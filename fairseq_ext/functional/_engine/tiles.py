@@ -73,7 +73,7 @@ class Tiles:
         vocab_size = projection.width if plan.shard is None else plan.shard.vocab_size
         step = plan.tile_rows or _default_tile_rows(count, self._views, vocab_size, like)
         self._spans = list(spans(count, step))
-        columns = padded_width(projection.width, plan.dtype)
+        columns = padded_width(projection.width, like)
         self._buffer = like.new_empty((self._views, min(step, count), columns))
         self._held_rows: slice | None = None
         self._process = choose_backend(plan.objective, plan.backend, self._buffer, projection.width)
