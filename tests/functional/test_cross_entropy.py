@@ -45,6 +45,19 @@ def test_matches_the_formula(backend, device, dtype, reduction, options):
     assert_within_budget(lambda z: cross_entropy(z, target, **how).loss, plain, logits, dtype)
 
 
+def test_rows_that_would_collide_in_a_cpus_cache_are_spread(monkeypatch):
+    strides, multiply = [], torch.mm
+    monkeypatch.setattr(
+        torch, "mm", lambda *x, out: (strides.append(out.stride(0)), multiply(*x, out=out))
+    )
+    inputs, target = [torch.randn(5, 8), torch.randn(1024, 8)], torch.arange(5)
+    loss = linear_cross_entropy(*inputs, target, label_smoothing=0.1).loss
+    assert strides == [1040]
+    torch.testing.assert_close(
+        loss, F.cross_entropy(F.linear(*inputs), target, label_smoothing=0.1)
+    )
+
+
 def test_defaults_are_those_of_torch():
     logits, target = torch.randn(9, 5), torch.tensor([0, 1, 2, 3, 4, -100, 1, 1, 0])
     ours = cross_entropy(logits, target, label_smoothing=0.3)
