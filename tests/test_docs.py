@@ -247,7 +247,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_catalogue_is_complete():
-    assert sorted(path.stem for path in ROOT.glob("criterions/*.yaml")) == OURS
+    assert sorted(path.stem for path in USER_DIR.glob("presets/*.yaml")) == OURS
     for name in OURS:
         assert f"--config-name {name} " in "".join(blocks(f"criterions/{name}.md", "sh"))
         assert f"criterions/{name}.md" in (ROOT / "README.md").read_text()

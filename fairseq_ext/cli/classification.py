@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..files import InputError
-from ..tools.files.table import FORMATS
+from ..tools.files.table import FORMATS, Reading
 
 
 def _add_table_flags(parser: argparse.ArgumentParser) -> None:
@@ -41,11 +41,35 @@ def _table_options(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def _prepare_recordings(args: argparse.Namespace, splits: dict[str, Path]) -> None:
+    from ..tools.recordings.prepare import prepare_recordings
+
+    for name in ("pair_column", "label_column", "target_column", "regression"):
+        if getattr(args, name):
+            raise InputError(f"--audio-column does not go with --{name.replace('_', '-')}")
+    names = ("text_column", "audio_root", "pretrained", "max_seconds", *Reading._fields)
+    options = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    account, command = prepare_recordings(splits, args.output, args.audio_column, **options)
+    print(f"{account}\nTrain with:\n", file=sys.stderr)
+    print(command)
+
+
 def _prepare(args: argparse.Namespace) -> None:
+    splits = {name: path for name in ("train", "valid", "test") if (path := getattr(args, name))}
+    if args.audio_column:
+        _prepare_recordings(args, splits)
+    elif args.audio_root or args.max_seconds is not None:
+        raise InputError("--audio-root and --max-seconds need --audio-column too")
+    elif not args.valid:
+        raise InputError("give --valid, a table to validate on")
+    else:
+        _prepare_texts(args, splits)
+
+
+def _prepare_texts(args: argparse.Namespace, splits: dict[str, Path]) -> None:
     from ..tools.classification.prepare import prepare
     from ..tools.classification.seq2seq import prepare_seq2seq
 
-    splits = {name: path for name in ("train", "valid", "test") if (path := getattr(args, name))}
     options = {"pretrained": args.pretrained, **_table_options(args)}
     if args.target_column:
         if options.pop("label_column") or args.regression:
@@ -96,11 +120,15 @@ def _predict(args: argparse.Namespace) -> None:
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser("prepare", help="turn tables into a data folder")
     for split in ("train", "valid", "test"):
-        parser.add_argument(f"--{split}", type=Path, required=split != "test", metavar="FILE")
+        parser.add_argument(f"--{split}", type=Path, required=split == "train", metavar="FILE")
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new folder")
     parser.add_argument("--pretrained", type=Path, metavar="DIR", help="a folder from import-hf")
     parser.add_argument("--target-column", metavar="C", help="a text to generate, for BART")
     parser.add_argument("--regression", action="store_true", help="the labels are numbers to fit")
+    add = parser.add_argument_group("recordings (--valid may be left out)").add_argument
+    add("--audio-column", metavar="C", help="each clip's file; the text is then its transcript")
+    add("--audio-root", type=Path, metavar="DIR", help="default: the table's folder, or its clips/")
+    add("--max-seconds", type=float, metavar="S", help="the longest to train on (default: 30)")
     _add_table_flags(parser)
     parser.set_defaults(run=_prepare)
 

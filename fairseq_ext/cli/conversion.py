@@ -3,23 +3,34 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from pathlib import Path
 from typing import Any
 
 from ..files import InputError
 
+# In seconds: the size of corpus that the printed command is for.
+_TEN_HOURS = 36_000
+
 
 def _import_hf(args: argparse.Namespace) -> None:
     from ..tools.conversion.families import SPEECH
     from ..tools.conversion.import_hf import import_hf
+    from ..tools.recordings.start import ctc_command, pretrained_start
 
     if import_hf(args.model, args.output) is not SPEECH:
-        use = "it to `fairseq-ext prepare` as --pretrained"
-    elif (args.output / "dict.ltr.txt").exists():
-        use = "its model.pt to `fairseq-ext transcribe`, or as w2v_path or --teacher-path"
-    else:
-        use = "its model.pt as w2v_path"
-    print(f"Wrote {args.output}. Give {use}.")
+        print(f"Wrote {args.output}. Give it to `fairseq-ext prepare` as --pretrained.")
+        return
+    start = pretrained_start(args.output)
+    print(
+        f"Wrote {args.output}. For a table of recordings, give it to `fairseq-ext prepare "
+        "--audio-column` as --pretrained."
+        + " Its model.pt also serves `fairseq-ext transcribe`, and --teacher-path."
+        * bool(start.letters)
+        + " If $DATA has manifests, labels and dict.ltr.txt already, train with:\n",
+        file=sys.stderr,
+    )
+    print(ctc_command('"$DATA"', "checkpoints", start, _TEN_HOURS * start.rate))
 
 
 def _export_hf(args: argparse.Namespace) -> None:

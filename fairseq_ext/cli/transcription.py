@@ -21,11 +21,13 @@ def _transcribe(args: argparse.Namespace) -> int:
         print(f"error: {fault}", file=sys.stderr)
     some = f", for {summary.clips} clips" * (summary.written < summary.clips)
     print(f"Wrote {summary.written} transcripts to {args.output}{some}")
-    if summary.words:
-        print(
-            f"wer {100 * summary.errors / summary.words:.3f} ({summary.errors} errors in the "
-            f"{summary.words} words of {summary.references})"
-        )
+    rates = {"wer": (*summary.words, "words"), "cer": (*summary.characters, "characters")}
+    for name, (errors, length, units) in rates.items():
+        if length:
+            print(
+                f"{name} {100 * errors / length:.3f} ({errors} errors in the {length} {units} of "
+                f"{summary.references})"
+            )
     return 1 if summary.faults else 0
 
 

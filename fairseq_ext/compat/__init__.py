@@ -1,4 +1,4 @@
-"""Repairs that let fairseq 0.12.2 run on today's Python and PyTorch.
+"""Repairs that let fairseq run on today's Python and PyTorch.
 
 Each repair is made in memory, when the module that has the fault is imported. The start-up hook
 loads this package under another name, so its imports are relative and light.
@@ -22,6 +22,7 @@ from . import (
     loading,
     models,
     numpy_2,
+    older,
     presets,
     python_versions,
     saving,
@@ -52,6 +53,7 @@ REPAIRS = (
     Repair("fresh-criterion", ("fairseq.trainer",), checkpoints.start_criterion_afresh),
     Repair("older-tasks", ("fairseq.checkpoint_utils",), stored_configs.tolerate_lost_keys),
     Repair("better-transformer", ("fairseq.modules.transformer_layer",), models.disable_fast_path),
+    Repair("optional-types", ("fairseq.dataclass.utils",), python_versions.read_optional_types),
     Repair("numpy-aliases", numpy_2.RENAMED_IN, numpy_2.restore_names),
     Repair("numpy-offsets", ("fairseq.data.indexed_dataset",), numpy_2.widen_offsets),
     Repair("prefetch-at-exit", ("fairseq.data.iterators",), loading.end_prefetching_at_exit),
@@ -104,6 +106,7 @@ REPAIRS = (
     Repair("hydra-errors", ("hydra._internal.utils",), hydra.show_real_error),
     Repair("hydra-legacy-models", hydra.BASE_LAYERS_MODULES, hydra.default_base_layers),
     Repair("hydra-bare-names", ("hydra._internal.config_loader_impl",), hydra.expand_bare_names),
+    Repair("hydra-presets", ("hydra._internal.hydra",), presets.offer_presets),
     Repair("hydra-criterions", ("fairseq.dataclass.initialize",), presets.register_before_use),
     Repair("own-user-dir", ("fairseq.options",), presets.register_before_parsing),
     Repair("spawned-criterions", ("fairseq.criterions",), presets.register_before_building),
@@ -113,7 +116,11 @@ REPAIRS = (
 WHILE_IMPORTING = {
     "dataclass-defaults": ((3, 11), python_versions.hashable_dataclasses),
     "typing-io": ((3, 13), python_versions.typing_io),
+    "older-collections": ((3, 10), older.abstract_collections),
+    "older-numpy": ((3, 10), older.numpy_float),
 }
+# The others wrap functions whose arguments differ in a copy that is too old for our criterions.
+_FOR_ANY_COPY = ("safe-checkpoints", "numpy-aliases", "optional-types", "own-user-dir")
 
 
 def _enabled(name: str) -> bool:
@@ -121,6 +128,8 @@ def _enabled(name: str) -> bool:
 
 
 def _apply(repair: Repair, module: ModuleType) -> None:
+    if older.is_too_old() and repair.name not in _FOR_ANY_COPY and "hydra" not in repair.name:
+        return
     try:
         if repair.apply(module):
             watcher().applied.add(repair.name)
@@ -139,7 +148,7 @@ def install() -> None:
         if _enabled(name) and sys.version_info >= since:
             watch.while_importing.append(context)
             watch.applied.add(name)
-    after_import("fairseq", presets.register_user_dir)
+    after_import("fairseq.dataclass.initialize", presets.register_user_dir)
     for repair in REPAIRS:
         if _enabled(repair.name):
             for module in repair.modules:

@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from .imports import Overlay
+from .older import class_if_any
 
 TRUSTED = "FAIRSEQ_EXT_TRUSTED_CLASSES"
 LOADING_MODULES = (
@@ -48,9 +49,9 @@ def _fairseq_globals() -> list[tuple[Any, str]]:
     import numpy as np
 
     allowed = [
-        (getattr(importlib.import_module(module), name), f"{module}.{name}")
+        (class_if_any(path), path)
         for module, names in _STORED.items()
-        for name in names
+        for path in (f"{module}.{name}" for name in names)
     ]
     # Python 2's names, which pickle protocol 2 still writes.
     allowed += [(int, "builtins.long"), (str, "builtins.unicode")]

@@ -42,7 +42,7 @@ class Watcher:
         self.installed = False
         self.applied: set[str] = set()
         self.misfits: dict[str, Exception] = {}
-        self.while_importing: list[Callable[[], AbstractContextManager[None]]] = []
+        self.while_importing: list[Callable[[str], AbstractContextManager[None]]] = []
         self._actions: dict[str, list[Callable[[ModuleType], object]]] = {}
         self._searching: set[str] = set()
 
@@ -72,7 +72,7 @@ class Watcher:
         module.__loader__ = module.__spec__.loader = loader
         with ExitStack() as repairs:
             for repair in self.while_importing:
-                repairs.enter_context(repair())
+                repairs.enter_context(repair(module.__name__))
             loader.exec_module(module)
         for action in self._actions.pop(module.__name__, ()):
             action(module)

@@ -19,6 +19,7 @@ def _percentile(*args: Any, interpolation: str = "linear", **options: Any) -> An
 RENAMED: dict[str, Any] = {
     "int": int,
     "float": float,
+    "long": int,
     "compat": SimpleNamespace(long=int),
     "percentile": _percentile,
 }

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 PREFIX = "fused_"
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _REGISTRY = "fairseq_ext.criterions._registry"
 # Listed here so that a job with any other criterion imports nothing of ours.
 CRITERIONS = (
@@ -35,10 +36,26 @@ def register_user_dir(_: ModuleType) -> None:
     """Let a config say `${fairseq_ext:user_dir}`: Hydra needs an absolute path."""
     from omegaconf import OmegaConf
 
-    package = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     # Forks use omegaconf 2.1 or later, which warns about the older method.
     register = getattr(OmegaConf, "register_new_resolver", None) or OmegaConf.register_resolver
-    register("fairseq_ext", lambda key: {"user_dir": package}[key])
+    register("fairseq_ext", lambda key: {"user_dir": _PACKAGE}[key])
+
+
+def offer_presets(module: ModuleType) -> bool:
+    """fairseq-hydra-train finds our presets by name, after any of --config-dir."""
+    from hydra.core.config_search_path import SearchPathQuery
+
+    create = module.Hydra.create_main_hydra2.__func__
+
+    @wraps(create)
+    def create_with_presets(cls: type, task_name: str, *args: Any, **options: Any) -> Any:
+        if task_name == "hydra_train" and (search := options.get("config_search_path")):
+            folder = f"file://{os.path.join(_PACKAGE, 'presets')}"
+            search.prepend("fairseq-ext", folder, SearchPathQuery(provider="schema"))
+        return create(cls, task_name, *args, **options)
+
+    module.Hydra.create_main_hydra2 = classmethod(create_with_presets)
+    return True
 
 
 def _find(name: Any, common: Any) -> bool:

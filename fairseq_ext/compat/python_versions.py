@@ -5,13 +5,15 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import wraps
+from types import ModuleType
+from typing import Any, Optional, Union, get_args, get_origin
 
 from .imports import is_watched
 
 
 @contextmanager
-def hashable_dataclasses() -> Iterator[None]:
+def hashable_dataclasses(_importing: str = "") -> Iterator[None]:
     """Give `__hash__` to the dataclasses of fairseq and hydra, and their subclasses, in this block.
 
     Both use dataclass instances as defaults, which Python 3.11 accepts only if they are hashable.
@@ -38,7 +40,7 @@ def hashable_dataclasses() -> Iterator[None]:
 
 
 @contextmanager
-def typing_io() -> Iterator[None]:
+def typing_io(_importing: str) -> Iterator[None]:
     """Provide `typing.io`, which Python 3.13 removed and hydra's parser imports."""
     import typing
 
@@ -50,3 +52,18 @@ def typing_io() -> Iterator[None]:
         yield
     finally:
         del sys.modules["typing.io"]
+
+
+def read_optional_types(module: ModuleType) -> bool:
+    """fairseq knows `Optional[int]` by its text, which in Python 3.14 is `int | None`."""
+    interpret = module.interpret_dc_type
+    if interpret(Optional[int]) is int:  # noqa: UP045
+        return False
+
+    @wraps(interpret)
+    def interpret_dc_type(kind: Any) -> Any:
+        optional = get_origin(kind) is Union and type(None) in get_args(kind)
+        return get_args(kind)[0] if optional else interpret(kind)
+
+    vars(module)["interpret_dc_type"] = interpret_dc_type
+    return True

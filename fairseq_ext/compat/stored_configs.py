@@ -10,6 +10,8 @@ from functools import wraps
 from types import ModuleType
 from typing import Any
 
+from .older import ctc_task
+
 logger = logging.getLogger(__name__)
 
 _RECOGNISERS = ("wav2vec_ctc", "wav2vec_seq2seq")
@@ -24,7 +26,7 @@ def _note_keys(cfg: Any, known: Mapping[str, Any]) -> None:
         return
     # Fine-tuning has since become a task of its own.
     if task.get("_name") == "audio_pretraining" and model.get("_name") in _RECOGNISERS:
-        task["_name"] = "audio_finetuning"
+        task["_name"] = ctc_task()
     if config := known.get(task.get("_name", "")):
         _lost.update(set(task).difference(config.__dataclass_fields__))
     if "w2v_args" in model and isinstance(model["w2v_args"], Mapping):
@@ -60,7 +62,7 @@ def tolerate_lost_keys(module: ModuleType) -> bool:
     def upgrade_and_note(state: Any) -> Any:
         args = state.get("args")
         if getattr(args, "arch", None) in _RECOGNISERS and args.task == "audio_pretraining":
-            args.task = "audio_finetuning"
+            args.task = ctc_task()
         state, first, tasks = upgrade(state), not _lost, sys.modules["fairseq.tasks"]
         # A config that cannot be read is for fairseq to report, if it ever reads it.
         with suppress(Exception):

@@ -1,5 +1,10 @@
 """The registered criterions and terms, and what it takes to write more."""
 
+from ..compat.older import refuse_if_too_old
+
+refuse_if_too_old()
+
+# ruff: noqa: E402
 from ..adapters.corpora import Corpora, audio_of, file_name
 from ..adapters.heads import CtcHead, Head
 from ..adapters.model import (

@@ -218,7 +218,7 @@ def test_the_users_own_user_dir_is_enough(data, tmp_path):
 
 
 def test_under_hydra(data, tmp_path):
-    preset = (ROOT / "criterions/fused_cross_entropy.yaml").read_text()
+    preset = (ROOT / "fairseq_ext/presets/fused_cross_entropy.yaml").read_text()
     (tmp_path / "plain.yaml").write_text(preset.replace("  running_statistics: false\n", ""))
     options = (
         f"--config-dir {tmp_path} --config-name plain "

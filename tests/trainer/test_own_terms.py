@@ -15,7 +15,6 @@ from tests.criterions.test_ranks import assert_same_run
 from tests.criterions.test_terms import flat_gradient
 from tests.support import faults
 from tests.support.commands import (
-    ROOT,
     TRAINING,
     TRANSFORMER,
     assert_same_weights,
@@ -193,7 +192,7 @@ def test_a_fresh_process_then_validation(data, tmp_path):
 @pytest.mark.parametrize("name", ["fused_label_smoothed_cross_entropy", "own_power"])
 def test_under_hydra_in_a_fresh_process(data, tmp_path, name):
     command = (
-        f"fairseq-hydra-train --config-dir {ROOT}/criterions "
+        f"fairseq-hydra-train "
         f"--config-name fused_label_smoothed_cross_entropy task.data={data} "
         f"common.user_dir={OWN_TERMS} criterion._name={name} optimization.max_update=1 "
         "checkpoint.no_save=true +criterion.loss_terms=[margin] +criterion.margin_size=3 "

@@ -8,7 +8,7 @@ from fairseq import options
 from fairseq_cli import preprocess
 
 from fairseq_ext.adapters.corpora import check_labels
-from tests.support.commands import ROOT, TRANSFORMER, run, train
+from tests.support.commands import TRANSFORMER, run, train
 from tests.support.models import HUBERT, LANGUAGE_MODEL, SPEECH, build
 
 CTC, FUSED = "--criterion fused_ctc", "--criterion fused_cross_entropy"
@@ -108,7 +108,7 @@ def test_a_validation_clip_that_fits_no_batch(copy, recogniser, tmp_path, kind):
 def test_under_hydra_the_cause_is_the_last_line(copy, recogniser, tmp_path):
     edit(copy / "audio/valid.tsv", lambda text: text.replace("8640", "30000"))
     flags = (
-        f"--config-dir {ROOT}/criterions --config-name fused_ctc task.data={copy}/audio "
+        f"--config-name fused_ctc task.data={copy}/audio "
         f"model.w2v_path={recogniser('wav2vec').split()[-1]} dataset.max_tokens=20000 "
         f"checkpoint.save_dir={tmp_path} optimization.max_update=2 common.cpu=true"
     )

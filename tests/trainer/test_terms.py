@@ -6,7 +6,7 @@ import pytest
 
 from tests.criterions.test_ranks import assert_same_run
 from tests.support.catalogue import SCRIPTED
-from tests.support.commands import ROOT, assert_same_weights, resumes_exactly, run
+from tests.support.commands import assert_same_weights, resumes_exactly, run
 
 SMOOTHED = "fused_label_smoothed_cross_entropy"
 TWO_VIEWS = "--eps 0.05 --rdrop-alpha 1 --drop-worst-ratio 0.2"
@@ -88,7 +88,7 @@ def test_lists_in_hydra(data, teacher, tmp_path):
     sizes = " ".join(f"model.{side}_layers=1" for side in ("encoder", "decoder"))
     record = run(
         "hydra-train",
-        f"--config-dir {ROOT}/criterions --config-name {SMOOTHED} task.data={data} {sizes} "
+        f"--config-name {SMOOTHED} task.data={data} {sizes} "
         "optimization.max_update=1 checkpoint.no_save=true common.log_format=json "
         "common.log_interval=1 +criterion.loss_terms=[r3f,distill] +criterion.eps=1e-2 "
         f"+criterion.teacher_path=[{teacher},{teacher}]",

@@ -9,11 +9,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import torch
-from fairseq.data import AddTargetDataset, HubertDataset, LanguagePairDataset, TokenBlockDataset
+from fairseq.data import AddTargetDataset, LanguagePairDataset, TokenBlockDataset
 from fairseq.data.audio.speech_to_text_dataset import SpeechToTextDataset
+
+from ...compat.older import class_if_any
 
 logger = logging.getLogger(__name__)
 
+HubertDataset = class_if_any("fairseq.data.HubertDataset")
 # Lines are taken at even steps. Binarised ones may each cost a read from the disk.
 _MOST_LINES, _MOST_BINARISED = 100_000, 2_000
 _LOST = "(units that fairseq-preprocess replaced)"

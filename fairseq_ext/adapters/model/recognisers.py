@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 from fairseq.data import Dictionary
-from fairseq.models.hubert import HubertModel
 from omegaconf import OmegaConf
 from torch import nn
 
+from ...compat.older import class_if_any
+
 logger = logging.getLogger(__name__)
 
+HubertModel = class_if_any("fairseq.models.hubert.HubertModel")
 _CTC_ROWS = ("w2v_encoder.proj.weight", "w2v_encoder.proj.bias")
 _DECODER_ROWS = ("decoder.embed_tokens.weight", "decoder.embed_out")
 
@@ -37,7 +39,9 @@ def match_units(state: dict[str, Any], task: Any) -> bool:
         return False
     places = [then.indices.get(unit, len(then)) for unit in now]
     for name in weights.keys() & names:
-        weights[name] = torch.cat([weights[name], weights[name].mean(0, keepdim=True)])[places]
+        # Not of the special symbols, whose rows are trained never to win or, the blank's, mostly.
+        mean = weights[name][then.nspecial :].mean(0, keepdim=True)
+        weights[name] = torch.cat([weights[name], mean])[places]
     new = [unit for unit in now if unit not in then.indices]
     logger.info(
         f"the checkpoint has another dictionary: {len(now) - len(new)} units keep their trained "

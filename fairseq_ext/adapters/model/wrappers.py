@@ -8,13 +8,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as dist
-from fairseq.distributed import FullyShardedDataParallel
 from fairseq.models import BaseFairseqModel
-from fairseq.modules import BaseLayer
 from torch import Tensor, nn
 
+from ...compat.older import class_if_any
 from ...functional import not_compiled
 
+FullyShardedDataParallel = class_if_any("fairseq.distributed.FullyShardedDataParallel")
+BaseLayer = class_if_any("fairseq.modules.BaseLayer")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 

@@ -15,6 +15,7 @@ from fairseq.trainer import Trainer
 from torch.nn.parallel import DistributedDataParallel
 
 from ...compat.imports import source_has
+from ...compat.older import is_fsdp
 from ..model import communicates, has_checkpointed_layers, unwrap
 
 
@@ -53,7 +54,7 @@ def obstacle_to_skipping(
     """Why this rank cannot drop the rest of a batch, or validate one again, if it cannot."""
     if trainer.data_parallel_world_size == 1:
         return None
-    if trainer.is_fsdp or communicates(trainer.get_model()):
+    if is_fsdp(trainer) or communicates(trainer.get_model()):
         return "the model communicates in its passes"
     if trainer.cfg.distributed_training.ddp_backend == "slowmo":
         return "slowmo communicates in its passes"

@@ -22,6 +22,7 @@ from fairseq.trainer import Trainer
 from torch import nn
 
 from ...compat.checkpoints import editing_loaded
+from ...compat.older import is_fsdp
 from ..model import has_checkpointed_layers, match_units, store_hubert_encoder, uncompiled, unwrap
 from . import data_parallel, preflight
 from .host_copies import HostCopies
@@ -119,7 +120,7 @@ class TrainerHooks:
         more_backward_passes = self.gradients.every and has_checkpointed_layers(model)
         if more_backward_passes or any(part.dynamic_graph for part in parts):
             self.bypasses_ddp = data_parallel.allow_dynamic_graph(trainer)
-        if trainer.is_fsdp:
+        if is_fsdp(trainer):
             vars(trainer).setdefault("_amp_retries", 0)  # fairseq sets it for other back ends only
             obstacle = next(filter(None, (part.obstacle_to_sharding for part in parts)), None)
             data_parallel.refuse_if_unshardable(trainer, obstacle)
@@ -262,16 +263,20 @@ class TrainerHooks:
 
     def consolidate_optimizer(self, original: Original, trainer: Trainer) -> None:
         error = sys.exc_info()[1]
-        sharded = trainer.is_fsdp or trainer.cfg.distributed_training.zero_sharding != "none"
+        sharded = is_fsdp(trainer) or trainer.cfg.distributed_training.zero_sharding != "none"
         # The trainer wants to write crash.pt, for which the other ranks would have to join in.
         sharded = sharded and trainer.data_parallel_world_size > 1
         if error and sharded and self.in_step and not self._synced:
             raise error
         original(trainer)
 
+    def write_checkpoint(
+        self, original: Original, trainer: Trainer, filename: str, extra_state: Any, *more: Any
+    ) -> Any:
+        return original(trainer, filename, {**extra_state, **self.stored.entries(trainer)}, *more)
+
     def state_dict(self, original: Original, trainer: Trainer) -> Any:
         state = original(trainer)
-        self.stored.save(trainer, state)
         store_hubert_encoder(state, uncompiled(unwrap(trainer.get_model())))
         return state
 
@@ -334,7 +339,7 @@ class TrainerHooks:
 
 def _check_same_update(trainer: Trainer, filename: str) -> None:
     """With a file per rank, a run may have been killed when only some of them were written."""
-    if trainer.is_fsdp and trainer.data_parallel_world_size > 1:
+    if is_fsdp(trainer) and trainer.data_parallel_world_size > 1:
         count = trainer.get_num_updates()
         bounds = torch.tensor([count, -count], device=trainer.device)
         dist.all_reduce(bounds, dist.ReduceOp.MAX, trainer.data_parallel_process_group)

@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 from fairseq import checkpoint_utils
 from fairseq.data.iterators import CountingIterator
 from fairseq.models import BaseFairseqModel
-from fairseq.models.hubert.hubert_asr import HubertCtc
 from fairseq.sequence_generator import SequenceGenerator
 from fairseq.trainer import Trainer
 
+from ...compat.older import class_if_any
 from ..model import blank_padding, block_repeats
 from .hooks import TrainerHooks, hooks_of, told_updates
+
+HubertCtc = class_if_any("fairseq.models.hubert.hubert_asr.HubertCtc")
 
 
 class Patch(NamedTuple):
@@ -67,7 +69,7 @@ def _remember_updates(original: Callable[..., None], model: Any, num_updates: in
     original(model, num_updates)
 
 
-PATCHES = (
+_PATCHES = (
     Patch(
         Trainer,
         "__init__",
@@ -126,7 +128,18 @@ PATCHES = (
         _to(TrainerHooks.consolidate_optimizer),
         "leaves out crash.pt where one rank cannot write it alone",
     ),
-    Patch(Trainer, "state_dict", _to(TrainerHooks.state_dict), "adds the criterion's stored state"),
+    Patch(
+        Trainer,
+        "save_checkpoint",
+        _to(TrainerHooks.write_checkpoint),
+        "adds the criterion's stored state",
+    ),
+    Patch(
+        Trainer,
+        "state_dict",
+        _to(TrainerHooks.state_dict),
+        "keeps a fine-tuned HuBERT's encoder in its checkpoint",
+    ),
     Patch(
         Trainer,
         "load_checkpoint",
@@ -155,6 +168,8 @@ PATCHES = (
     Patch(SequenceGenerator, "__init__", block_repeats, "makes --no-repeat-ngram-size work"),
     Patch(HubertCtc, "get_logits", blank_padding, "keeps decoders from reading padded frames"),
 )
+PATCHES = tuple(patch for patch in _PATCHES if hasattr(patch.owner, patch.name))
+"""An older copy of fairseq lacks some of the targets."""
 
 
 def _patched(original: Callable[..., Any], stand_in: Callable[..., Any]) -> Callable[..., Any]:

@@ -35,15 +35,18 @@ class StoredState:
         """On every rank, before one of them saves."""
         self._gathered = self.streams.gather(trainer, batches)
 
-    def save(self, trainer: Any, state: dict[str, Any]) -> None:
+    def entries(self, trainer: Any) -> dict[str, Any]:
+        """What to add to a checkpoint's `extra_state`."""
+        resumable = not trainer.cfg.checkpoint.no_save_optimizer_state
         progress = {
             "num_updates": trainer.get_num_updates(),
             "streams": self._gathered,
             "patience": dict(_patience()),
-            "precision": precision_state(trainer) if "last_optimizer_state" in state else {},
+            "precision": precision_state(trainer) if resumable else {},
         }
         own = {**self.data, **self._fingerprints, PROGRESS: progress, "version": VERSION}
-        state["extra_state"][KEY], self._gathered = own, []
+        self._gathered = []
+        return {KEY: own}
 
     def restore(self, trainer: Any, extra_state: Mapping[str, Any], meters: bool) -> None:
         stored = extra_state.get(KEY, {})

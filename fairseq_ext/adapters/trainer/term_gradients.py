@@ -15,6 +15,7 @@ from fairseq.logging import metrics
 from fairseq.utils import has_parameters
 from torch import Tensor
 
+from ...compat.older import is_fsdp
 from ..model import communicates, has_checkpointed_layers
 
 # Just after `gnorm`. It also tells these meters from others, in a checkpoint too.
@@ -58,7 +59,7 @@ class TermGradients:
     def refuse_if_unsuited(self, trainer: Any) -> None:
         backend = trainer.cfg.distributed_training.ddp_backend
         obstacles = {
-            f"--ddp-backend {backend}": trainer.is_fsdp or backend == "slowmo",
+            f"--ddp-backend {backend}": is_fsdp(trainer) or backend == "slowmo",
             "--use-bmuf": trainer.cfg.optimization.use_bmuf,
             # Its own backward passes would set off the wrapper around the criterion's weights.
             f"a term that has weights, --checkpoint-activations and {backend}": (

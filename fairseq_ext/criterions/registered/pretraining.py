@@ -1,18 +1,17 @@
 """`fused_hubert` and `fused_wav2vec`: stock's losses of logits made without its tensors."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, List, Optional
 
 import torch
 import torch.nn.functional as F
 from fairseq.criterions import register_criterion
-from fairseq.criterions.hubert_criterion import HubertCriterionConfig
 from fairseq.criterions.wav2vec_criterion import Wav2VecCriterionConfig
 from torch import Tensor
 
 from ...metrics import Mean, Perplexity, Ratio, Statistic
-from .. import Criterion, CriterionConfig, Model, Sample, Task, Values, within
+from .. import Criterion, CriterionConfig, Model, Sample, Task, Values, flag, within
 
 
 def _cross_entropy(logits: Tensor, target: Tensor, reduction: str = "sum") -> Tensor:
@@ -59,8 +58,13 @@ class Pretraining(Criterion):
 
 
 @dataclass
-class HubertConfig(CriterionConfig, HubertCriterionConfig):
-    pass
+class HubertConfig(CriterionConfig):
+    """Stock's flags. An older copy of fairseq has no HuBERT to take them from."""
+
+    pred_masked_weight: float = flag(1.0, "weight of the masked frames' loss", within())
+    pred_nomask_weight: float = flag(0.0, "weight of the other frames' loss", within())
+    loss_weights: Optional[List[float]] = flag(None, "weights of the model's extra losses")
+    log_keys: List[str] = field(default_factory=list, metadata={"help": "outputs to log"})
 
 
 @register_criterion("fused_hubert", dataclass=HubertConfig)
@@ -69,8 +73,6 @@ class HubertCriterion(Pretraining):
 
     def __init__(self, cfg: HubertConfig, task: Task) -> None:
         super().__init__(cfg, task)
-        within()("--pred-masked-weight", cfg.pred_masked_weight)
-        within()("--pred-nomask-weight", cfg.pred_nomask_weight)
         if not (cfg.pred_masked_weight or cfg.pred_nomask_weight):
             raise ValueError("--pred-masked-weight and --pred-nomask-weight are both 0; raise one")
 

@@ -9,13 +9,12 @@ from typing import Any
 
 from ...files import InputError
 from ...files.manifest import read_manifest
+from ..commands import NEXT_LINE, USER_DIR
 
 _FROM_SCRATCH = (
     "--arch roberta --encoder-layers 1 --encoder-embed-dim 128 --encoder-ffn-embed-dim 256 "
     "--encoder-attention-heads 4 --max-positions 256 --attention-dropout 0"
 )
-_USER_DIR = ("--user-dir", str(Path(__file__).parents[1]))
-_NEXT_LINE = " \\\n    "
 
 
 class Base:
@@ -36,9 +35,9 @@ class Base:
 def _training(data: Path, lines: list[str], rate: float, batch: int, updates: int) -> str:
     # A small table needs more epochs to get enough updates.
     updates = max(200, updates)
-    return _NEXT_LINE.join(
+    return NEXT_LINE.join(
         [
-            shlex.join(["fairseq-train", str(data), *_USER_DIR]),
+            shlex.join(["fairseq-train", str(data), *USER_DIR]),
             *lines,
             f"--optimizer adam --lr {rate} --lr-scheduler polynomial_decay --clip-norm 1 "
             f"--batch-size {batch}",
@@ -86,9 +85,9 @@ def generation_command(data: Path, manifest: dict[str, Any]) -> str:
     search, split = manifest["generation"], "test" if "test" in manifest["rows"] else "valid"
     checkpoint = f"{data}-checkpoints/checkpoint_best.pt"
     bpe = ["--gpt2-encoder-json", f"{data}/encoder.json", "--gpt2-vocab-bpe", f"{data}/vocab.bpe"]
-    return _NEXT_LINE.join(
+    return NEXT_LINE.join(
         [
-            shlex.join(["fairseq-generate", str(data), *_USER_DIR]),
+            shlex.join(["fairseq-generate", str(data), *USER_DIR]),
             shlex.join(["--path", checkpoint, "--gen-subset", split]),
             # The prefix is the <s> that every target starts with.
             f"--batch-size 8 --prefix-size 1 --beam {search['num_beams']} --no-repeat-ngram-size "

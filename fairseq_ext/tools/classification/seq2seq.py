@@ -53,7 +53,7 @@ def prepare_seq2seq(
             "--target-column needs a BART as --pretrained; make one with, for example, "
             "`fairseq-ext import-hf facebook/bart-large-cnn`"
         )
-    columns = replace(Columns.of(text_columns, target_column), label_is_text=True)
+    columns = replace(Columns.of(text_columns, target_column), label_kind="target")
     tables = {
         split: Table(path, replace(columns, label_required=split != "test"), Reading(**reading))
         for split, path in splits.items()

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from omegaconf import OmegaConf
+from fairseq import options
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+from omegaconf import OmegaConf, open_dict
 
 from ...compat.models import drop_fast_path_copies
 from ...files import InputError
@@ -32,6 +34,15 @@ def load_weights(auto_class: Any, name: str) -> tuple[Any, list[str]]:
         name, output_loading_info=True, trust_remote_code=False
     )
     return model.float(), sorted(report["missing_keys"])
+
+
+def parsed_config(folder: Path, flags: str, **groups: dict[str, Any]) -> Any:
+    args = options.parse_args_and_arch(options.get_training_parser(), [str(folder), *flags.split()])
+    cfg = convert_namespace_to_omegaconf(args)
+    for group, values in groups.items():
+        with open_dict(cfg[group]):
+            cfg[group].update(values)
+    return cfg
 
 
 def save_checkpoint(folder: Path, cfg: Any, model: Any, criterion: str, **more: Any) -> None:

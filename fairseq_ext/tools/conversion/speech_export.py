@@ -7,16 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from fairseq.models.hubert import HubertConfig, HubertModel
 from fairseq.models.wav2vec import Wav2Vec2Config, Wav2Vec2Model
 from omegaconf import OmegaConf
 
 from ...adapters.model import Trained
+from ...compat.older import class_if_any
 from ...files import InputError
 from .families import ACTIVATIONS, EXTRACTORS, FAMILIES, QUANTISER
 from .speech_transfer import check_speech, encoder_of, parameter_pairs
 from .transfer import import_transformers
 
+HubertConfig = class_if_any("fairseq.models.hubert.HubertConfig")
+HubertModel = class_if_any("fairseq.models.hubert.HubertModel")
 # What Hugging Face's models are, in fairseq's terms.
 _FIXED = {
     "layer_type": "transformer",

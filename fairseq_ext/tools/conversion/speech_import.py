@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from fairseq import options, tasks
-from fairseq.dataclass.utils import convert_namespace_to_omegaconf
-from omegaconf import OmegaConf, open_dict
+from fairseq import tasks
+from omegaconf import OmegaConf
 
+from ...compat.older import ctc_task
 from ...files import InputError
 from .families import ACTIVATIONS, EXTRACTORS, FAMILIES, QUANTISER, Family
-from .importing import load_weights, loading, save_checkpoint
+from .importing import load_weights, loading, parsed_config, save_checkpoint
 from .speech_transfer import check_speech, parameter_pairs
 from .transfer import import_transformers
 
@@ -91,15 +91,6 @@ def _units(name: str, tokeniser: Any, config: Any) -> tuple[list[str], dict[int,
     return symbols, rows
 
 
-def _config(folder: Path, flags: str, **groups: dict[str, Any]) -> Any:
-    args = options.parse_args_and_arch(options.get_training_parser(), [str(folder), *flags.split()])
-    cfg = convert_namespace_to_omegaconf(args)
-    for group, values in groups.items():
-        with open_dict(cfg[group]):
-            cfg[group].update(values)
-    return cfg
-
-
 def _pretraining_config(folder: Path, theirs: Any, family: Family, audio: dict[str, Any]) -> Any:
     config, quantised = theirs.config, hasattr(theirs, "quantizer")
     names = {**family.sizes, **family.dropouts, **(QUANTISER if quantised else {})}
@@ -113,20 +104,20 @@ def _pretraining_config(folder: Path, theirs: Any, family: Family, audio: dict[s
     if config.model_type == "hubert":
         # Its pre-training head is not published, so it has no labels.
         flags = f"{_HUBERT} --arch hubert --criterion hubert --label-rate 50"
-        return _config(folder, flags, model=model, task={**audio, "labels": []})
+        return parsed_config(folder, flags, model=model, task={**audio, "labels": []})
     flags = "--task audio_pretraining --arch wav2vec2 --criterion wav2vec --infonce"
-    return _config(folder, flags, model={**model, "quantize_targets": quantised}, task=audio)
+    return parsed_config(folder, flags, model={**model, "quantize_targets": quantised}, task=audio)
 
 
 def _ctc_config(folder: Path, encoder: Any, config: Any, audio: dict[str, Any]) -> Any:
     if config.model_type == "hubert":
         flags = f"{_HUBERT} --arch hubert_ctc --fine-tuning --single-target --pad-audio"
     else:
-        flags = "--task audio_finetuning --labels ltr --arch wav2vec_ctc"
+        flags = f"--task {ctc_task()} --labels ltr --arch wav2vec_ctc"
     stored = OmegaConf.to_container(encoder, resolve=True, enum_to_str=True)
     model = {"w2v_args": stored, "w2v_path": "model.pt", "final_dropout": config.final_dropout}
     model.update(normalize=audio["normalize"], data=encoder.task.data)
-    return _config(folder, f"{flags} --criterion ctc", model=model, task=audio)
+    return parsed_config(folder, f"{flags} --criterion ctc", model=model, task=audio)
 
 
 @torch.no_grad()

@@ -69,6 +69,14 @@ def is_audio(path: Path) -> bool:
         return False
 
 
+def write_flac(path: Path, samples: np.ndarray, rate: int) -> None:
+    # Through memory, since libsndfile would report a full disk as an unknown error.
+    encoded, peak = io.BytesIO(), max(1, np.abs(samples).max())
+    _package("soundfile", "writing").write(encoded, samples / peak, rate, format="FLAC")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(encoded.getbuffer())
+
+
 def _bytes_of(path: Path) -> io.BufferedIOBase:
     if not (member := _IN_A_ZIP.fullmatch(str(path))):
         return path.open("rb")
@@ -93,6 +101,8 @@ class Recording:
     def __init__(self, clip: Clip, rate: int) -> None:
         self._clip, self._rate = clip, rate
         self.doubt: str | None = None
+        self.is_unchanged = False
+        """Whether the file has one channel and this rate."""
 
     def __iter__(self) -> Iterator[np.ndarray]:
         path, failure = self._clip.path, _package("soundfile", "reading").LibsndfileError
@@ -109,6 +119,7 @@ class Recording:
 
     def _blocks(self, sound: Any, file: io.BufferedIOBase) -> Iterator[np.ndarray]:
         (_, path, listed), rate, read, resampler = self._clip, sound.samplerate, 0, None
+        self.is_unchanged = rate == self._rate and sound.channels == 1
         if rate != self._rate:
             resampler = _package("soxr", "resampling").ResampleStream(rate, self._rate, 1)
         while len(block := sound.read(_BLOCK, dtype="float32", always_2d=True).mean(1)):

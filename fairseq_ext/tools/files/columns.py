@@ -25,7 +25,8 @@ class Columns:
     texts: tuple[tuple[str, ...], ...] = _USUAL_PAIRS + _USUAL_TEXTS
     labels: tuple[str, ...] = _USUAL_LABELS
     label_required: bool = False
-    label_is_text: bool = False
+    label_kind: str = "label"
+    """What that column holds, as its flag names it: label, target or audio."""
 
     @classmethod
     def of(
@@ -69,8 +70,7 @@ class Columns:
             wanted = " or ".join(" and ".join(choice) for choice in self.texts)
             return f"no text column named {wanted} among {found}; name yours with --text-column"
         if label is None and self.label_required:
-            wanted = " or ".join(self.labels)
-            kind = "target" if self.label_is_text else "label"
+            wanted, kind = " or ".join(self.labels), self.label_kind
             return f"no {kind} column named {wanted} among {found}; name yours with --{kind}-column"
         keys = [_key(name) for name in names]
         for index in (*texts, label):

@@ -102,7 +102,7 @@ class Table:
         if format == "text" and columns.label_required:
             raise InputError(
                 f"{path} was read as plain text, which has no labels; give a table whose header "
-                "names a text and a label column, with --text-column and --label-column if need "
+                f"names its columns, with --text-column and --{columns.label_kind}-column if need "
                 "be, or with --no-header"
             )
         if format not in ("jsonl", "text"):
@@ -152,7 +152,7 @@ class Table:
         self._widths = range(needed if header.line else len(header.names), len(header.names) + 1)
         tsv = self.path.suffix.lower() != ".csv" if single else header.delimiter == "\t"
         if quoting is None and tsv and '"' not in header.text:
-            label = None if self._columns.label_is_text else self._label
+            label = self._label if self._columns.label_kind == "label" else None
             quoted = is_quoted(self._file, header.line + 1, self._delimiter, self._widths, label)
         else:
             quoted = quoting != "none"

@@ -10,12 +10,12 @@ from fairseq.data.data_utils import post_process
 from ...files import InputError
 from ...files.text import TextFile
 from .recogniser import Recogniser
+from .spelling import without_punctuation
 
 logger = logging.getLogger(__name__)
 
 # What shows that a file has the units of fairseq's label files, and not plain words.
 _MARKS = {"letter": " | ", "sentencepiece": "▁", "wordpiece": " _", "subword_nmt": "@@ "}
-_APOSTROPHES = "'\u2019"
 
 
 def _as_the_model_writes(line: str, known: set[str]) -> str:
@@ -26,10 +26,8 @@ def _as_the_model_writes(line: str, known: set[str]) -> str:
             written.append(character)
         elif known.issuperset(character.swapcase()):
             written.append(character.swapcase())
-        elif character in _APOSTROPHES:
-            written.append("'" if "'" in known else "")
         else:
-            written.append(" " if unicodedata.category(character).startswith("P") else character)
+            written.append(without_punctuation(character, known))
     return "".join(written)
 
 

@@ -23,8 +23,10 @@ class Summary(NamedTuple):
     written: int
     faults: list[str]
     references: Path | None
-    errors: int = 0
-    words: int = 0
+    words: tuple[int, int] = (0, 0)
+    """The errors, and the references' length."""
+    characters: tuple[int, int] = (0, 0)
+    """The same, with the spaces between words."""
 
 
 def transcribe(
@@ -71,5 +73,9 @@ def transcribe(
             pairs += [(text.split(), wanted[place])] if wanted else []
         if not written:
             raise InputError("\n".join(faults))
-    counts = edit_counts(*zip(*pairs, strict=True)) if pairs else ()
+    if not pairs:
+        return Summary(len(clips), written, faults, references)
+    words = list(zip(*pairs, strict=True))
+    characters = ([" ".join(text) for text in side] for side in words)
+    counts = edit_counts(*words), edit_counts(*characters)
     return Summary(len(clips), written, faults, references, *counts)

@@ -1,0 +1,82 @@
+"""What differs in a project's own copy of fairseq, from before 0.12.
+
+Nearly all of them call themselves 1.0.0a0, so a copy is asked what it has, never for its version.
+"""
+
+from __future__ import annotations
+
+import collections.abc
+import importlib
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+_ABSTRACT = ("Callable", "Collection", "Iterable", "Mapping", "MutableMapping", "Sequence")
+
+
+@contextmanager
+def _lent(module: Any, names: Mapping[str, Any]) -> Iterator[None]:
+    lacking = names.keys() - vars(module).keys()
+    vars(module).update({name: names[name] for name in lacking})
+    try:
+        yield
+    finally:
+        for name in lacking:
+            del vars(module)[name]
+
+
+@contextmanager
+def abstract_collections(importing: str) -> Iterator[None]:
+    """The schedulers import `collections.Collection`, which Python 3.10 removed."""
+    needed = _ABSTRACT if importing.startswith("fairseq.optim.") else ()
+    with _lent(collections, {name: getattr(collections.abc, name) for name in needed}):
+        yield
+
+
+@contextmanager
+def numpy_float(importing: str) -> Iterator[None]:
+    """One module uses `np.float` as it is imported, before it can be given another numpy."""
+    if importing != "fairseq.data.indexed_dataset":
+        yield
+        return
+    with _lent(importlib.import_module("numpy"), {"float": float}):
+        yield
+
+
+def _folder() -> str:
+    return next(iter(getattr(sys.modules.get("fairseq"), "__path__", ())), "")
+
+
+def is_too_old() -> bool:
+    """Its trainer and its configs are built otherwise. It may be asked while fairseq imports."""
+    folder = _folder()
+    return os.path.isdir(folder) and not os.path.isdir(os.path.join(folder, "distributed"))
+
+
+def refuse_if_too_old() -> None:
+    if is_too_old():
+        raise ImportError(
+            f"the fairseq in {_folder()} is too old for fairseq-ext's criterions, which need a "
+            "copy from February 2021 or later; its own criterions still train"
+        )
+
+
+def class_if_any(path: str) -> Any:
+    """A class of fairseq's. If this copy lacks it, an empty one that has no instances."""
+    module, _, name = path.rpartition(".")
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (AttributeError, ModuleNotFoundError):
+        return type(name, (), {})
+
+
+def is_fsdp(trainer: Any) -> bool:
+    return trainer.cfg.distributed_training.ddp_backend == "fully_sharded"
+
+
+def ctc_task() -> str:
+    """Until July 2021, one task both pre-trained and fine-tuned wav2vec 2.0."""
+    known = importlib.import_module("fairseq.tasks").TASK_REGISTRY
+    return "audio_finetuning" if "audio_finetuning" in known else "audio_pretraining"

@@ -1,0 +1,1 @@
+"""A table of clips and transcripts becomes a data folder for CTC."""
