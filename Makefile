@@ -8,6 +8,8 @@ READY := $(VENV)/.installed
 
 # Modules are compiled as they are imported: pip would take minutes over thousands that never are.
 PIP_INSTALL := $(BIN)/python -m pip install -q --no-compile
+# FAIRSEQ=checkout tests against that copy. It comes second, since it has `tests` and `examples` too.
+PYTEST := $(if $(FAIRSEQ),PYTHONPATH="$(CURDIR):$(abspath $(FAIRSEQ))") $(BIN)/python -m pytest -n 2 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: venv demo test test-fast test-all lint bench gpu-check offline-bundle check-installs recipes sweep
@@ -30,13 +32,13 @@ demo: $(READY)
 		$(if $(SRC),--src "$(SRC)") $(if $(TGT),--tgt "$(TGT)") $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-fast: $(READY)
-	$(BIN)/python -m pytest -n 2 --dist worksteal --fast $(ARGS)
+	$(PYTEST) --fast $(ARGS)
 
 test-all: $(READY)
-	$(BIN)/python -m pytest -n 2 --dist worksteal --all $(ARGS)
+	$(PYTEST) --all $(ARGS)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks --publish $(if $(DATA),--data "$(DATA)") $(ONLY)
@@ -54,7 +56,7 @@ recipes: $(READY)
 
 sweep: $(READY)
 	$(BIN)/python -m tests.sweep
-	$(BIN)/python -m pytest -n 2 --dist worksteal --all tests/sweep
+	$(PYTEST) --all tests/sweep
 
 check-installs: $(READY)
 	$(PIP_INSTALL) uv

@@ -1,4 +1,4 @@
-"""`make check-installs`: install into clean environments outside the checkout, and train in each.
+"""`make check-installs`: run the manual's install commands outside the checkout, and then train.
 
 It needs the network, gigabytes of disk and the Pythons below, so it is no part of `make test`.
 """
@@ -6,69 +6,93 @@ It needs the network, gigabytes of disk and the Pythons below, so it is no part 
 import argparse
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from tests.support.commands import ROOT, TRAINING, TRANSFORMER
 
-# Name: Python, installer, source, torch. With pip, the README's commands do the installing.
+
+class Case(NamedTuple):
+    python: str
+    installer: str
+    source: str
+    torch: str | None = "2.13.0"
+    fairseq: str | None = None
+    """What a fairseq that is there beforehand calls itself."""
+
+
 CASES = {
-    "3.10": ("3.10", "uv", "wheel", "2.13.0"),
-    "fresh": ("3.11", "pip", "checkout", None),
-    "has-torch": ("3.11", "pip", "checkout", "2.4.1"),
-    "has-fairseq": ("3.11", "pip", "checkout", "2.13.0"),
-    "3.12": ("3.12", "uv", "sdist", "2.13.0"),
-    "3.13": ("3.13", "uv", "wheel", "2.13.0"),
-    "old-torch": ("3.10", "uv", "wheel", "2.4.1"),
+    "old-torch": Case("3.10", "uv", "wheel", torch="2.4.1"),
+    "fresh": Case("3.11", "uv", "git", torch=None),
+    "own-fairseq": Case("3.11", "uv", "wheel", fairseq="1.0.0a0+afc77bd"),
+    "old-name": Case("3.11", "uv", "git", fairseq="0.10.2"),
+    "pip-wheel": Case("3.11", "pip", "wheel", fairseq="0.12.2"),
+    "pip-git": Case("3.11", "pip", "git", fairseq="1.0.0a0+afc77bd"),
+    "3.12": Case("3.12", "uv", "sdist"),
+    "3.13": Case("3.13", "uv", "git"),
+    "3.14": Case("3.14", "uv", "wheel"),
 }
 UV = f"{sys.executable} -m uv"
 
 
-def shell(command, folder, programs=None):
-    path = f"{programs}:{os.environ['PATH']}" if programs else os.environ["PATH"]
+def manual_commands(installer):
+    """Those of other packages are for pip, and serve in any environment."""
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("criterions/*.md")]
+    text = "\n".join(page.read_text() for page in [*pages, *ROOT.glob("examples/*/README.md")])
+    found = re.findall(r"(?m)(?:^|`)((?:uv )?pip install [^`#\n]+)", text)
+    return [x.strip() for x in dict.fromkeys(found) if x.startswith(installer)]
+
+
+def from_source(command, url):
+    """The manual installs a checkout, `.`, and says that a wheel or a URL can take its place."""
+    words = (re.sub(r"^\.(\[.*\])?$", rf"fairseq-ext\1 @ {url}", x) for x in shlex.split(command))
+    return shlex.join(words).replace("uv pip", f"{UV} pip", 1)
+
+
+def shell(command, folder, env=None):
+    own = {"PATH": f"{env}/bin:{os.environ['PATH']}", "VIRTUAL_ENV": str(env)} if env else {}
     result = subprocess.run(
-        command,
-        shell=True,
-        cwd=folder,
-        env={**os.environ, "PATH": path},
-        capture_output=True,
-        text=True,
+        command, shell=True, cwd=folder, env=os.environ | own, capture_output=True, text=True
     )
     if result.returncode:
         raise RuntimeError(f"{command}\n{result.stdout[-2000:]}{result.stderr[-3000:]}")
     return result.stdout
 
 
-def install_as_the_readme_says(name, torch, checkout, run):
-    lines = re.findall(r"(?m)^pip install .*", (checkout / "README.md").read_text())
-    commands = dict(zip(("fresh", "has-torch", "has-fairseq"), lines, strict=True))
-    if torch:
-        run(f"pip install torch=={torch}")
-    if name == "has-fairseq":
-        run(f'pip install "pip<24.1" && pip install fairseq torch=={torch}')
-    run("pip install --upgrade pip")
-    before = set(run("pip freeze").splitlines())
-    run(f"cd {checkout} && {commands[name]}")
-    replaced = before - set(run("pip freeze").splitlines())
+def rename_fairseq(env, version):
+    (info,) = env.glob("lib/*/site-packages/fairseq-*.dist-info")
+    metadata = info / "METADATA"
+    text = metadata.read_text().replace("Version: 0.12.2", f"Version: {version}")
+    metadata.unlink()  # it may be a link into uv's cache
+    metadata.write_text(text)
+    info.rename(info.with_name(f"fairseq-{version}.dist-info"))
+
+
+def install(case, url, env, run):
+    run(f"{UV} venv --python {case.python} {env}")
+    earlier = [f"torch=={case.torch}"] * bool(case.torch) + ["fairseq"] * bool(case.fairseq)
+    run(f"{UV} pip install pip {' '.join(earlier)}")
+    if case.fairseq:
+        rename_fairseq(env, case.fairseq)
+    before = set(run(f"{UV} pip freeze").splitlines())
+    for command in manual_commands(case.installer):
+        run(from_source(command, url))
+    replaced = before - set(run(f"{UV} pip freeze").splitlines())
     assert not replaced, f"installing replaced {replaced}"
 
 
-def check(name, sources, folder):
-    python, installer, source, torch = CASES[name]
+def check(case, url, folder):
     env = folder / "env"
 
     def run(command):
-        return shell(command, folder, env / "bin")
+        return shell(command, folder, env)
 
-    if installer == "uv":
-        run(f"{UV} venv --python {python} {env}")
-        run(f"{UV} pip install --python {env} {sources[source]} torch=={torch}")
-    else:
-        run(f"$({UV} python find {python} --system) -m venv {env}")
-        install_as_the_readme_says(name, torch, sources[source], run)
+    install(case, url, env, run)
     (folder / "text.a").write_text("a b c\nc b\n" * 8)
     (folder / "text.b").write_text("x y\nz y x\n" * 8)
     train = (
@@ -77,25 +101,36 @@ def check(name, sources, folder):
     run("fairseq-ext doctor")
     run(
         "fairseq-preprocess -s a -t b --trainpref text --validpref text --testpref text "
-        "--destdir bin"
+        "--destdir bin --workers 2"
     )
-    assert "symm_kl" in run(f'{train} --user-dir "$(fairseq-ext user-dir)" --max-update 3')
+    own = '--user-dir "$(fairseq-ext user-dir)"'
+    assert "symm_kl" in run(f"{train} {own} --max-update 3 --num-workers 1")
     assert "H-0" in run(
         "fairseq-generate bin --path checkpoints/checkpoint_last.pt --max-len-b 3 --cpu"
     )
+    assert "head is fused" in run(
+        "fairseq-hydra-train --config-name fused_label_smoothed_cross_entropy task.data=$PWD/bin "
+        "optimization.max_update=1 checkpoint.no_save=true checkpoint.save_dir=hydra"
+    )
+    if case.installer == "uv":
+        noise = "import numpy, soundfile; soundfile.write('a.wav', numpy.random.rand(8000), 8000)"
+        (folder / "clips.csv").write_text("path,sentence\n" + "a.wav,Grüß dich!\n" * 4)
+        run(f'python -c "{noise}"')
+        command = run("fairseq-ext prepare --train clips.csv --audio-column path --output speech")
+        assert "wer" in run(f"{command.strip()} --max-update 2")
 
     run(
-        f"{UV} pip uninstall --python {env} fairseq-ext"
-        if installer == "uv"
+        f"{UV} pip uninstall fairseq-ext"
+        if case.installer == "uv"
         else "pip uninstall -y fairseq-ext"
     )
     left = [
         path
         for path in env.rglob("*fairseq[-_]ext*")
-        if path.suffix != ".pyc" or installer == "pip"
+        if path.suffix != ".pyc" or case.installer == "pip"
     ]
     assert not left, f"uninstalling left {left}"
-    if name == "old-torch":
+    if case.torch == "2.4.1":
         # Plain fairseq works here, so a checkout that is not installed must work too.
         assert "symm_kl" in run(f"{train} --user-dir {ROOT / 'fairseq_ext'} --max-update 5")
 
@@ -107,19 +142,19 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         scratch = Path(scratch)
         shell(f"git clone -q {ROOT} source && {UV} build source --out-dir dist", scratch)
-        sources = {
-            "wheel": next(scratch.glob("dist/*.whl")),
-            "sdist": next(scratch.glob("dist/*.tar.gz")),
-            "checkout": scratch / "source",
+        urls = {
+            "wheel": next(scratch.glob("dist/*.whl")).as_uri(),
+            "sdist": next(scratch.glob("dist/*.tar.gz")).as_uri(),
+            "git": f"git+{(scratch / 'source').as_uri()}",
         }
         for name in names:
             (scratch / name).mkdir()
             try:
-                check(name, sources, scratch / name)
-                print("passed", *CASES[name], flush=True)
+                check(CASES[name], urls[CASES[name].source], scratch / name)
+                print("passed", name, *CASES[name], flush=True)
             except (RuntimeError, AssertionError) as error:
                 failures += 1
-                print("FAILED", *CASES[name], f"\n{error}", flush=True)
+                print("FAILED", name, *CASES[name], f"\n{error}", flush=True)
             shutil.rmtree(scratch / name)
     return failures
 

@@ -6,7 +6,6 @@ import argparse
 import importlib
 import os
 import platform
-import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +13,7 @@ from importlib import metadata
 
 from .. import compat
 from ..compat.imports import source_has, watcher
+from ..compat.older import is_too_old
 
 _PACKAGES = (
     "fairseq-ext",
@@ -25,7 +25,7 @@ _PACKAGES = (
     "triton",
     "transformers",
 )
-_REINSTALL = "install fairseq-ext again, with the command in its README that suits this environment"
+_REINSTALL = "install fairseq-ext again, as its README says"
 
 
 def _version(package: str) -> str:
@@ -55,13 +55,12 @@ def _switch() -> str:
 
 def _fairseq() -> str:
     fairseq = importlib.import_module("fairseq")
-    version = re.match(r"0\.12\.(\d+)", fairseq.__version__)
-    if not version or int(version[1]) < 2:
-        raise RuntimeError(f"version {fairseq.__version__} is installed, not >=0.12.2,<0.13")
+    if is_too_old():
+        raise RuntimeError(f"the copy in {fairseq.__path__[0]} is from before February 2021")
     # The main branch has the release's version number, but has dropped this.
     released = source_has(fairseq.modules.transformer_layer, "load_to_BT")
-    kind = "the release" if released and version[1] == "2" else "the main branch or a fork"
-    return f"{fairseq.__version__}, {kind}, in {os.path.dirname(str(fairseq.__file__))}"
+    kind = "the release" if released else "a checkout or a fork"
+    return f"{fairseq.__version__}, {kind}, in {fairseq.__path__[0]}"
 
 
 def _extensions() -> str:
@@ -77,8 +76,8 @@ def _repairs() -> str:
     unsafe = (
         "" if "safe-checkpoints" in names else " (checkpoints load as this torch does by default)"
     )
-    misfits = (f"; {name} does not fit ({why})" for name, why in watcher().misfits.items())
-    return ", ".join(names) + unsafe + "".join(misfits)
+    misfits = ", ".join(watcher().misfits)
+    return ", ".join(names) + unsafe + f"; left out, as they do not fit: {misfits}" * bool(misfits)
 
 
 def _patches() -> str:
@@ -132,12 +131,12 @@ _CHECKS: tuple[tuple[str, Callable[[], str], bool, str], ...] = (
     ("versions", _versions, False, _REINSTALL),
     ("hook", _hook, False, _REINSTALL),
     ("switch", _switch, False, f"unset {compat.SWITCH}"),
-    ("fairseq", _fairseq, False, f"mend any problem above; else, {_REINSTALL}"),
+    ("fairseq", _fairseq, False, "mend any problem above; else, install a newer fairseq"),
     (
         "extensions",
         _extensions,
         True,
-        "build fairseq again; for the release, run: "
+        "in a checkout of fairseq, run: python setup.py build_ext --inplace. For the release: "
         "pip install --force-reinstall --no-deps --no-cache-dir fairseq==0.12.2",
     ),
     ("repairs", _repairs, True, _REINSTALL),

@@ -11,7 +11,11 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import wraps
+from types import ModuleType
 from typing import Any
+
+from .imports import source_has
 
 _ABSTRACT = ("Callable", "Collection", "Iterable", "Mapping", "MutableMapping", "Sequence")
 
@@ -43,6 +47,22 @@ def numpy_float(importing: str) -> Iterator[None]:
         return
     with _lent(importlib.import_module("numpy"), {"float": float}):
         yield
+
+
+def accept_imported_user_dir(module: ModuleType) -> bool:
+    """A --user-dir that is imported already is refused, even if it came from that very folder."""
+    load = module.import_user_module
+    if source_has(load, "__path__"):
+        return False
+
+    @wraps(load)
+    def import_user_module(args: Any) -> None:
+        folder = os.path.abspath(getattr(args, "user_dir", None) or "/")
+        if folder not in getattr(sys.modules.get(os.path.basename(folder)), "__path__", ()):
+            load(args)
+
+    vars(module)["import_user_module"] = import_user_module
+    return True
 
 
 def _folder() -> str:
@@ -80,3 +100,14 @@ def ctc_task() -> str:
     """Until July 2021, one task both pre-trained and fine-tuned wav2vec 2.0."""
     known = importlib.import_module("fairseq.tasks").TASK_REGISTRY
     return "audio_finetuning" if "audio_finetuning" in known else "audio_pretraining"
+
+
+def keep_task_state_apart(task: Any) -> None:
+    """Before a second task is made. In some copies, all of them share their dictionaries.
+
+    That is not repaired for every job, since AV-HuBERT counts on it.
+    """
+    state = getattr(task, "state", None)
+    for name in vars(type(state)).keys() & {"_state", "_factories"}:
+        vars(state).setdefault(name, getattr(state, name))
+        setattr(type(state), name, {})

@@ -10,6 +10,8 @@ from functools import wraps
 from types import ModuleType
 from typing import Any
 
+from .older import ctc_task
+
 PREFIX = "fused_"
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _REGISTRY = "fairseq_ext.criterions._registry"
@@ -38,7 +40,7 @@ def register_user_dir(_: ModuleType) -> None:
 
     # Forks use omegaconf 2.1 or later, which warns about the older method.
     register = getattr(OmegaConf, "register_new_resolver", None) or OmegaConf.register_resolver
-    register("fairseq_ext", lambda key: {"user_dir": _PACKAGE}[key])
+    register("fairseq_ext", lambda key: {"user_dir": lambda: _PACKAGE, "ctc_task": ctc_task}[key]())
 
 
 def offer_presets(module: ModuleType) -> bool:
@@ -58,7 +60,7 @@ def offer_presets(module: ModuleType) -> bool:
     return True
 
 
-def _find(name: Any, common: Any) -> bool:
+def _find(name: Any, common: Any) -> None:
     """Register `name` if it is ours, beside whatever the user's `user_dir` registers."""
     from fairseq import utils
     from fairseq.criterions import CRITERION_REGISTRY
@@ -70,23 +72,6 @@ def _find(name: Any, common: Any) -> bool:
     # A user's module may have taken `register_criterion` before we followed it.
     if (ours and name not in CRITERION_REGISTRY) or _REGISTRY in sys.modules:
         importlib.import_module(_REGISTRY).update_registry()
-    return ours
-
-
-def _register(cfg: Any) -> None:
-    from fairseq.criterions import CRITERION_DATACLASS_REGISTRY
-    from omegaconf import DictConfig, OmegaConf, open_dict
-
-    criterion = cfg.get("criterion")
-    name = criterion.get("_name") if isinstance(criterion, DictConfig) else criterion
-    if not _find(name, cfg.get("common")):
-        return
-    own_types = (dict, str, CRITERION_DATACLASS_REGISTRY.get(name))
-    if OmegaConf.get_type(cfg, "criterion") not in own_types:
-        # Renamed, a node of the stock config's class could not be merged into ours.
-        with open_dict(cfg):
-            settings, cfg.criterion = OmegaConf.to_container(criterion), None
-            cfg.criterion = settings
 
 
 def register_before_use(module: ModuleType) -> bool:
@@ -95,8 +80,26 @@ def register_before_use(module: ModuleType) -> bool:
 
     @wraps(add_defaults)
     def add_our_defaults(cfg: Any) -> None:
-        _register(cfg)
+        from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
+        from fairseq.dataclass.utils import merge_with_parent
+        from omegaconf import DictConfig, OmegaConf, open_dict
+
+        criterion = cfg.get("criterion")
+        name = criterion.get("_name") if isinstance(criterion, DictConfig) else criterion
+        is_fused_stock = str(name).startswith(PREFIX) and name[len(PREFIX) :] in CRITERION_REGISTRY
+        # What `user_dir` defines is filled in later, as without us: AV-HuBERT's would not resolve.
+        if not (name in CRITERIONS or is_fused_stock):
+            return add_defaults(cfg)
+        settings = {"_name": name} if name is criterion else OmegaConf.to_container(criterion)
+        with open_dict(cfg):
+            # Renamed, a node of the stock config's class could not be merged into ours.
+            cfg.criterion = None
         add_defaults(cfg)
+        _find(name, cfg.get("common"))
+        cfg.criterion = settings
+        if config := CRITERION_DATACLASS_REGISTRY.get(name):
+            cfg.criterion = merge_with_parent(config, cfg.criterion)
+        return None
 
     vars(module)["add_defaults"] = add_our_defaults
     return True

@@ -9,7 +9,7 @@ from functools import wraps
 from types import ModuleType
 from typing import Any, Optional, Union, get_args, get_origin
 
-from .imports import is_watched
+from .imports import Overlay, is_watched
 
 
 @contextmanager
@@ -66,4 +66,22 @@ def read_optional_types(module: ModuleType) -> bool:
         return get_args(kind)[0] if optional else interpret(kind)
 
     vars(module)["interpret_dc_type"] = interpret_dc_type
+    return True
+
+
+def fork_loader_workers(module: ModuleType) -> bool:
+    """From Python 3.14 on, each epoch's workers would import everything, and pickle the data."""
+    if sys.version_info < (3, 14) or sys.platform != "linux":
+        return False
+    import multiprocessing
+
+    torch = module.torch
+
+    def make_loader(*args: Any, **options: Any) -> Any:
+        if options.get("num_workers") and multiprocessing.get_start_method() == "forkserver":
+            options.setdefault("multiprocessing_context", "fork")
+        return torch.utils.data.DataLoader(*args, **options)
+
+    data = Overlay(torch.utils.data, DataLoader=make_loader)
+    vars(module)["torch"] = Overlay(torch, utils=Overlay(torch.utils, data=data))
     return True

@@ -13,6 +13,8 @@ from typing import IO, Any
 
 from .imports import Overlay, source_has
 
+BLEU_MODULES = ("fairseq.tasks.audio_finetuning", "fairseq.tasks.translation")
+
 
 def keep_mbart_args(module: ModuleType) -> bool:
     """The task reads `self.args`, which its base class has renamed to `self.cfg`."""
@@ -77,11 +79,13 @@ def read_audio_without_sox(module: ModuleType) -> bool:
     return True
 
 
-def score_speech_bleu(module: ModuleType) -> bool:
+def score_validation_bleu(module: ModuleType) -> bool:
     """--eval-bleu calls `sacrebleu.compute_bleu`, which version 2 moved into a class."""
+    if source_has(module, "BLEU.compute_bleu") or not source_has(module, "sacrebleu.compute_bleu"):
+        return False
     import sacrebleu
 
-    if hasattr(sacrebleu, "compute_bleu") or not source_has(module, "sacrebleu.compute_bleu"):
+    if hasattr(sacrebleu, "compute_bleu"):
         return False
     metrics = module.metrics
 

@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cache, cached_property
+from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -34,6 +35,8 @@ class _TextScore(Named):
         return self.name, f"_{self._entry()}", *(f"{self.name}_{x}" for x in self.groups)
 
     def _check_usable(self) -> None:
+        if (found := version("sacrebleu")).startswith("1."):
+            raise ValueError(f"{self.name} needs sacrebleu 2, and {found} is installed; upgrade it")
         self._counts(["a"], ["a"])
 
     def _counts(self, hypotheses: Sequence[str], references: Sequence[str]) -> list[list[int]]:

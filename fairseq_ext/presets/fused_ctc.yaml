@@ -20,7 +20,7 @@ criterion:
   running_statistics: false
 
 task:
-  _name: audio_finetuning
+  _name: ${fairseq_ext:ctc_task}  # audio_finetuning, or what an older fairseq calls it
   data: ???
   labels: ltr
   normalize: false  # as in pre-training

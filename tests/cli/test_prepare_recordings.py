@@ -78,6 +78,7 @@ def test_common_voices_layout_becomes_a_recogniser(prepare, tmp_path, capsys):
     ]
     assert "Case: made lower\n" in said and "8 converted to one channel at 16000 Hz" in said
     assert 'Punctuation: removed " (4) , (2) ! (2) : (2) . (2) – (2)\n' in said
+    assert "spelled out" not in said and "Left out" not in said
     root, *clips = lines(tmp_path, "train.tsv")
     for name, length in (clip.split("\t") for clip in clips):
         samples, rate = soundfile.read(f"{root}/{name}")

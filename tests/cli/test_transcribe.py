@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from examples.speech.run import transcribe_with_transformers
 from fairseq_ext.cli import main
+from fairseq_ext.compat.older import ctc_task
 from fairseq_ext.tools.conversion.import_hf import import_hf
 from fairseq_ext.tools.files.audio import Clip, Recording
 from fairseq_ext.tools.transcription.recogniser import windows
@@ -54,7 +55,7 @@ def test_a_manifest_gives_its_order_and_validations_wer(transcribe, imported_ctc
 
     rows, printed = transcribe(folder / "valid.tsv")
     assert rows == [list(row) for row in zip(names, expected)]
-    flags = "--task audio_finetuning --cpu --batch-size 1 --num-workers 0 --log-format json"
+    flags = f"--task {ctc_task()} --cpu --batch-size 1 --num-workers 0 --log-format json"
     (wer,) = run("validate", f"{folder} --path {imported_ctc[1]} {flags}").column("wer", "valid")[
         -1:
     ]

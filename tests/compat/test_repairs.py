@@ -146,6 +146,16 @@ def test_hydra_trains_and_resumes_a_users_model(data, tmp_path, model):
     assert run("hydra-train", f"{options}3 {plugin}").column("num_updates") == [3]
 
 
+@pytest.mark.parametrize("criterion", ["model", "weighted_model_loss", "fused_every_statistic"])
+@pytest.mark.sampled("weighted|every")
+def test_hydra_resolves_no_more_of_a_users_config_than_it_did(data, tmp_path, criterion):
+    options, config = hydra_options(data, tmp_path), tmp_path / "tiny.yaml"
+    text = config.read_text().replace(MODEL, "{_name: scripted_unresolved}")
+    config.write_text(text.replace("label_smoothed_cross_entropy", criterion))
+    more = f"common.user_dir={ROOT}/tests/support/scripted checkpoint.no_save=true"
+    assert run("hydra-train", f"{options}1 {more}").column("num_updates") == [1]
+
+
 def test_a_process_without_fairseq_has_nothing_patched():
     code = (
         "import sys, dataclasses;"

@@ -9,13 +9,14 @@ import pytest
 import torch
 
 from fairseq_ext.compat import SWITCH
+from fairseq_ext.compat.older import ctc_task
 from tests.support.commands import NO_CASE, ON_MAIN, USER_DIR, execute, main_only, run, train
 from tests.support.models import build, parsed
 from tests.support.recognisers import fine_tuning
 
 needs_flashlight = pytest.mark.skipif(not find_spec("flashlight"), reason="needs flashlight-text")
 VALIDATE = (
-    "--task audio_finetuning --cpu --batch-size 2 --required-batch-size-multiple 1 "
+    f"--task {ctc_task()} --cpu --batch-size 2 --required-batch-size-multiple 1 "
     "--num-workers 0 --log-format json --distributed-backend gloo"
 )
 WORDS = ("A", "B", "C", "AB", "CA")

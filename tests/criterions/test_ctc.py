@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from fairseq.criterions.ctc import CtcCriterion
 from fairseq.models.wav2vec import Wav2VecCtc
 
+from fairseq_ext.compat.older import ctc_task
 from tests.support.catalogue import STEADY
 from tests.support.commands import (
     TRANSFORMER,
@@ -399,7 +400,7 @@ def test_two_ranks_equal_one_and_validate_alike(data, recogniser, tmp_path):
     assert_same_weights(two.weights, one.weights)
     for key in ("uer", "wer", "raw_wer"):
         assert two.column(key, "valid") == one.column(key, "valid")
-    validate = f"{data}/audio --path {tmp_path}/checkpoint_last.pt --task audio_finetuning --cpu "
+    validate = f"{data}/audio --path {tmp_path}/checkpoint_last.pt --task {ctc_task()} --cpu "
     validate += f"--user-dir {USER_DIR} --batch-size 2 --required-batch-size-multiple 1 "
     validate += "--num-workers 0 --log-format json --distributed-backend gloo"
     assert (

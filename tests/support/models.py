@@ -11,6 +11,7 @@ from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
 from tests.support import warm  # noqa: F401
 from tests.support.commands import DECODER, ENCODER, TRANSFORMER, USER_DIR
+from tests.support.copies import forget_task_state
 
 LSTM = (
     "--arch lstm --encoder-embed-dim 16 --decoder-embed-dim 16 --decoder-out-embed-dim 16 "
@@ -94,6 +95,7 @@ def build(data, flags, sentences=5):
     if is_audio(flags):  # these need the real thing
         cfg = convert_namespace_to_omegaconf(args)
         parts = cfg.task, cfg.model, cfg.criterion
+    forget_task_state()
     task = tasks.setup_task(parts[0])
     # Before the data, as in fairseq-train.
     criterion = task.build_criterion(parts[2])

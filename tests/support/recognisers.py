@@ -4,6 +4,7 @@ import torch
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from omegaconf import OmegaConf
 
+from fairseq_ext.compat.older import ctc_task
 from tests.support import models
 
 ENCODERS = {
@@ -39,5 +40,5 @@ def fine_tuning(kind, path, labels="ltr"):
     if kind == "hubert":
         task = f"hubert_pretraining --labels \"['{labels}']\" --fine-tuning --single-target"
         return f"--task {task} --pad-audio --arch hubert_ctc --w2v-path {path}"
-    task = f"audio_finetuning --labels {labels}" + " --normalize" * (kind == "pre-norm")
+    task = f"{ctc_task()} --labels {labels}" + " --normalize" * (kind == "pre-norm")
     return f"--task {task} --arch wav2vec_ctc --w2v-path {path}"

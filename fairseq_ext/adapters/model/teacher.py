@@ -13,6 +13,7 @@ import torch
 from fairseq import tasks, utils
 from fairseq.models import FairseqMultiModel
 
+from ...compat.older import keep_task_state_apart
 from .checkpoints import build_stored_model, read_checkpoint, restore_task_state
 from .classes import class_names
 from .wrappers import weights
@@ -106,6 +107,7 @@ def _load(path: str, task: Any, data: str | None) -> Any:
         raise ValueError(f"--teacher-path must name a checkpoint file, got {path!r}")
     state = read_checkpoint(Path(path), {"data": data} if data else None)
     cfg = state["cfg"]
+    keep_task_state_apart(task)
     try:
         teacher_task = tasks.setup_task(cfg.task)
     except Exception as error:  # the translation task raises nothing narrower

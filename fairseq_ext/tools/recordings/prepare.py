@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import random
 import shlex
-import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
+from unicodedata import category
 
 from tqdm import tqdm
 
@@ -121,7 +121,7 @@ def _account(start: Start, spelling: Spelling, splits: Mapping[str, list[Utteran
     trained, everywhere = _letters(splits["train"]), _letters(utterances)
     new = {x: count for x, count in trained.items() if x not in start.letters}
     unseen = {x: n for x, n in everywhere.items() if x not in trained and x not in start.letters}
-    unspoken = {x: n for x, n in trained.items() if unicodedata.category(x)[0] in "NS"}
+    unspoken = {x: n for x, n in trained.items() if x != "|" and category(x)[0] in "NS"}
     case = "kept" if spelling.case == "mixed" else f"made {spelling.case}"
     if start.letters:
         head = f"the model's head keeps its {len(start.letters)}"
@@ -170,7 +170,9 @@ def prepare_recordings(
         spelling = Spelling(start.letters)
         for split, source in sources.items():
             fitting = _utterances(split, source, start, spelling, max_seconds, folder)
-            fitted = list(tqdm(fitting, f"Reading {split}", len(source.rows), unit="clip"))
+            fitted = list(
+                tqdm(fitting, f"Reading {split}", len(source.rows), unit="clip", mininterval=1)
+            )
             splits[split] = [x for x in fitted if isinstance(x, Utterance)]
             faults = [x for x in fitted if isinstance(x, LeftOut)]
             if len(faults) > len(splits[split]):

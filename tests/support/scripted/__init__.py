@@ -67,6 +67,18 @@ class ScriptedWithDataclass(Scripted):
     add_args = vars(BaseFairseqModel)["add_args"]
 
 
+@dataclass
+class UnresolvedConfig(ScriptedConfig):
+    """As AV-HuBERT's, which never reads that key."""
+
+    unread: str = "${task.absent}"
+
+
+@register_model("scripted_unresolved", dataclass=UnresolvedConfig)
+class ScriptedUnresolved(ScriptedWithDataclass):
+    pass
+
+
 STATISTICS = (
     metrics.Mean("loss"),
     metrics.Sum("words"),
