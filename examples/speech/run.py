@@ -6,14 +6,11 @@ import argparse
 import csv
 import re
 import shlex
-import shutil
 from pathlib import Path
 
 import soundfile
 
 from examples.commands import run, show_progress
-
-PRESETS = Path(__file__).parents[2] / "criterions"
 
 
 def read_transcripts(folder: Path) -> list[tuple[Path, str]]:
@@ -22,21 +19,19 @@ def read_transcripts(folder: Path) -> list[tuple[Path, str]]:
     for listing in sorted(folder.rglob("*transcription")):
         for text, name in re.findall(r"(.*)\((\S+)\)\s*$", listing.read_text(), re.MULTILINE):
             if (path := listing.with_name(f"{name}.wav")).exists():
-                clips.append((path, re.sub("</?s>", "", text).upper()))
+                clips.append((path, re.sub("</?s>", "", text)))
     return clips
 
 
-def write_split(stem: Path, root: Path, clips: list[tuple[Path, str]]) -> None:
-    """fairseq's manifest, and each transcript in letters, with a bar after each word."""
-    rows = [f"{path.relative_to(root)}\t{soundfile.info(path).frames}\n" for path, _ in clips]
-    stem.with_suffix(".tsv").write_text("".join([f"{root}\n", *rows]))
-    letters = (" ".join("".join(f"{word}|" for word in text.split())) for _, text in clips)
-    stem.with_suffix(".ltr").write_text("".join(f"{line}\n" for line in letters))
+def write_table(path: Path, clips: list[tuple[Path, str]]) -> Path:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([("path", "sentence"), *clips])
+    return path
 
 
 def transcribe(checkpoint: Path, manifest: Path, output: Path) -> list[str]:
     words = ("transcribe", checkpoint, "--input", manifest, "--output", output)
-    print(" ", run("fairseq-ext", *words, log=output.with_suffix(".log")).splitlines()[-1])
+    print(" ", run("fairseq-ext", *words, log=output.with_suffix(".log")).splitlines()[-2])
     with output.open(encoding="utf-8", newline="") as file:
         return [row["text"] for row in csv.DictReader(file, delimiter="\t")]
 
@@ -70,10 +65,13 @@ def main() -> None:
     imported, data, exported = work / "imported", work / "data", work / "exported"
     words = ("import-hf", shlex.quote(args.model), "--output", imported)
     run("fairseq-ext", *words, log=work / "import.log")
-    data.mkdir()
-    shutil.copy(imported / "dict.ltr.txt", data)
-    for split, part in (("train", clips[1::2]), ("valid", clips[::2])):
-        write_split(data / split, root, part)
+    run(
+        "fairseq-ext",
+        *("prepare --audio-column path --pretrained", imported, "--output", data),
+        *("--train", write_table(work / "train.csv", clips[1::2])),
+        *("--valid", write_table(work / "valid.csv", clips[::2])),
+        log=work / "prepare.log",
+    )
     transcribe(imported / "model.pt", data / "valid.tsv", work / "before.tsv")
 
     from transformers import AutoFeatureExtractor
@@ -102,7 +100,7 @@ def main() -> None:
     }
     run(
         "fairseq-hydra-train",
-        *("--config-dir", PRESETS, "--config-name fused_ctc"),
+        "--config-name fused_ctc",
         shlex.join([*(f"{key}={value}" for key, value in settings.items()), *overrides]),
         log=work / "train.log",
         on_record=show_progress("loss", "cr_ctc_kl", "wer"),

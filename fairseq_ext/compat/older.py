@@ -92,6 +92,18 @@ def class_if_any(path: str) -> Any:
         return type(name, (), {})
 
 
+def settings_of(task: Any) -> Any:
+    """A task that has no dataclass, as most had not, keeps them under another name."""
+    return getattr(task, "cfg", None) or getattr(task, "args", None)
+
+
+def speech_target(dataset: Any, index: int) -> str:
+    """A `SpeechToTextDataset`'s target, in subwords."""
+    if hasattr(dataset, "get_tokenized_tgt_text"):
+        return dataset.get_tokenized_tgt_text(index)
+    return dataset.tokenize_text(dataset.tgt_texts[index])
+
+
 def is_fsdp(trainer: Any) -> bool:
     return trainer.cfg.distributed_training.ddp_backend == "fully_sharded"
 

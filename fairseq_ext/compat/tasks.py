@@ -91,8 +91,11 @@ def score_validation_bleu(module: ModuleType) -> bool:
 
     def bleu(meters: Any) -> float:
         counts, totals = (
-            [meters[f"_bleu_{kind}_{order}"].sum for order in range(4)]
-            for kind in ("counts", "totals")
+            # `translation` logs one array, and `audio_finetuning` four numbers.
+            [int(x) for x in meters[name].sum]
+            if name in meters
+            else [meters[f"{name}_{order}"].sum for order in range(4)]
+            for name in ("_bleu_counts", "_bleu_totals")
         )
         ours, theirs = (int(meters[f"_bleu_{side}_len"].sum) for side in ("sys", "ref"))
         return sacrebleu.BLEU.compute_bleu(counts, totals, ours, theirs, "exp").score

@@ -22,6 +22,7 @@ from ..adapters.generation import (
     tag_length,
 )
 from ..adapters.protocols import Model, Sample, Task
+from ..compat.older import settings_of
 from ..functional import check_choice
 from ..metrics import Bleu, Chrf
 from ._flags import choice, flag, read_names, within
@@ -89,7 +90,7 @@ class GenerationReport:
         self.statistics = [made[x] for x in METRICS if x in read_names(cfg.report_generation)]
         for statistic in self.statistics:
             statistic._check_usable()
-        if made["bleu"] in self.statistics and getattr(task.cfg, "eval_bleu", False):
+        if made["bleu"] in self.statistics and getattr(settings_of(task), "eval_bleu", False):
             raise ValueError("--eval-bleu and --report-generation both log bleu; leave one out")
 
     def before_training(self, trainer: Any) -> None:

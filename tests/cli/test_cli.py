@@ -3,6 +3,7 @@ import sys
 from fairseq_ext.adapters.trainer import PATCHES
 from fairseq_ext.cli import main
 from tests.support.commands import ON_MAIN, USER_DIR, execute, forget_fairseq
+from tests.support.copies import IS_OLDER
 from tests.support.processes import launch
 
 
@@ -18,7 +19,13 @@ def test_help_imports_no_torch():
 def test_doctor_on_a_sound_installation(capsys):
     assert main(["doctor"]) == 0
     output = capsys.readouterr().out
-    for fact in ("fairseq 0.12.2", "safe-checkpoints", "fused_rdrop", "gloo", "fused equals plain"):
+    for fact in (
+        "ok       fairseq: ",
+        "safe-checkpoints",
+        "fused_rdrop",
+        "gloo",
+        "fused equals plain",
+    ):
         assert fact in output
     assert all(f"{patch.target} " in output for patch in PATCHES)
 
@@ -42,7 +49,7 @@ def test_a_torchaudio_that_cannot_load_is_only_a_note(capsys, monkeypatch):
     assert main(["doctor"]) == 0
     output = capsys.readouterr().out
     assert "note     torchaudio does not load" in output and "only the Levenshtein" in output
-    assert ("the main branch or a fork" if ON_MAIN else "0.12.2, the release") in output
+    assert ("a checkout or a fork" if ON_MAIN or IS_OLDER else "0.12.2, the release") in output
 
 
 def run_script(words):

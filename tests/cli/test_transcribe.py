@@ -60,6 +60,8 @@ def test_a_manifest_gives_its_order_and_validations_wer(transcribe, imported_ctc
         -1:
     ]
     assert 0 < wer < 100 and f"wer {wer:.3f} (2 errors" in printed
+    length = sum(len(" ".join(line)) for line in words)
+    assert f"cer {600 / length:.3f} (6 errors in the {length} characters" in printed
 
     text = "\r\n".join(" ".join(line) for line in words) + "\r\n\r\n"
     (tmp_path / "words.txt").write_text(text, encoding="utf-16", newline="")

@@ -9,6 +9,7 @@ from fairseq import utils
 from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
 from torch.utils.flop_counter import FlopCounterMode
 
+from fairseq_ext.compat.speech import examples_folder
 from tests.criterions.test_label_smoothed import FUSED, STOCK, assert_same_log
 from tests.support.commands import (
     DECODER,
@@ -131,11 +132,9 @@ def test_cross_entropy_logs_nll_loss_only_under_sentence_avg(data, tmp_path):
 
 @pytest.mark.parametrize(("ranks", "flags"), [(1, ""), (2, "--ddp-backend legacy_ddp")])
 def test_translation_moe_which_calls_compute_loss(data, tmp_path, ranks, flags):
-    import fairseq
-
     plugin = tmp_path / "with_moe"
     plugin.mkdir()
-    example = f"{fairseq.__path__[0]}/examples/translation_moe"
+    example = str(examples_folder() / "translation_moe")
     (plugin / "__init__.py").write_text(
         f"import sys, fairseq_ext\nsys.path.append({example!r})\nimport translation_moe_src\n"
     )

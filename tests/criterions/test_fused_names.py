@@ -27,12 +27,23 @@ from tests.support.commands import (
     run,
     train,
 )
-from tests.support.models import CMLM, HUBERT, LSTM, MASKED_LM, SPEECH, WAV2VEC, build, folder_for
+from tests.support.models import (
+    CMLM,
+    HUBERT,
+    LSTM,
+    MASKED_LM,
+    SPEECH,
+    WAV2VEC,
+    assert_same_loss,
+    build,
+    folder_for,
+)
 from tests.support.references import Operations
 from tests.support.tables import CLASSIFIER
 
 UNEDITED = ROOT / "tests/support/unedited"
 FUSED = "head is fused"
+OWN_NAME = {"nat_loss", "adaptive_loss"}
 SMOOTHED = "label_smoothed_cross_entropy"
 ACCURATE = "--label-smoothing 0.1 --report-accuracy"
 CONVOLUTIONS = "--encoder-embed-dim 8 --decoder-embed-dim 8 --decoder-out-embed-dim 8"
@@ -86,7 +97,7 @@ def under_another_name():
 
     import fairseq_ext  # noqa: F401
 
-    for name in {case[0] for case in CASES.values()} - {"nat_loss", "adaptive_loss"}:
+    for name in {case[0] for case in CASES.values()} & CRITERION_REGISTRY.keys() - OWN_NAME:
         copied = type(f"Copy of {name}", (CRITERION_REGISTRY[name],), {})
         register_criterion(f"stock_{name}", CRITERION_DATACLASS_REGISTRY.get(name))(copied)
 
@@ -109,7 +120,7 @@ def test_fairseqs_criterions_against_themselves(data, tables, recogniser, tmp_pa
     name, model, said = CASES[case]
     model = model or recogniser("wav2vec", "big")
     folder = tables / "data" if case == "classes" else folder_for(data, model)
-    name = name if name in ("nat_loss", "adaptive_loss") else f"stock_{name}"
+    name = name if name in OWN_NAME else f"stock_{name}"
     flags = "--max-update 3 --lr 0.01 --dropout 0.1 --no-save --data-buffer-size 0 --criterion"
     ours, theirs = (
         train(folder, tmp_path, f"{flags} {x}", model=model, prelude=[under_another_name])
@@ -304,3 +315,13 @@ def test_a_method_that_a_task_calls_in_place_of_forward(data, unedited, caplog):
     _, model, criterion, sample = build(data, f"{TRANSFORMER} --criterion fused_unedited")
     criterion.learn(model, sample)
     assert FUSED in caplog.text and model.decoder.output_projection.weight.grad.any()
+
+
+def test_a_criterion_that_takes_more_arguments(data, unedited, caplog):
+    _, model, fused, sample = build(data, f"{TRANSFORMER} --criterion fused_told_the_update")
+    stock = build(data, f"{TRANSFORMER} --criterion {SMOOTHED}").criterion
+    with caplog.at_level(logging.INFO):
+        losses = fused(model, [sample], update_num=3)[0], fused(model, sample, 3, True)[0]
+    for loss in losses:
+        assert_same_loss(loss, 3 * stock(model, sample)[0], model)
+    assert FUSED in caplog.text and "logits path" not in caplog.text

@@ -3,13 +3,12 @@
 from pathlib import Path
 from typing import NamedTuple
 
-import fairseq
-
+from fairseq_ext.compat.speech import examples_folder
 from tests.support.commands import DECODER, ENCODER, ON_MAIN, TRANSFORMER
 from tests.support.models import LANGUAGE_MODEL, MASKED_LM, MULTILINGUAL, PAIRS, SPEECH
 from tests.support.tables import CLASSIFIER
 
-EXAMPLES = Path(fairseq.__file__).parent / "examples"
+EXAMPLES = examples_folder()
 
 
 class Recipe(NamedTuple):

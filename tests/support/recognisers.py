@@ -29,7 +29,7 @@ def write_encoder(data, kind, path):
         "model": model.state_dict(),
         "task_state": task.state_dict(),
         "optimizer_history": [{**history, "num_updates": 0}],
-        "extra_state": {},
+        "extra_state": {"train_iterator": {"epoch": 1, "iterations_in_epoch": 0}},
     }
     torch.save(state, path)
     return path

@@ -1,14 +1,12 @@
 """One override switches the configs that come with fairseq to our criterions."""
 
-from pathlib import Path
-
-import fairseq
 import pytest
 
 from fairseq_ext.compat import SWITCH
+from fairseq_ext.compat.speech import examples_folder
 from tests.support.commands import ROOT, assert_same_weights, run
 
-CONFIGS = Path(fairseq.__file__).parent / "examples/roberta/config"
+CONFIGS = examples_folder() / "roberta/config"
 TINY = (
     "common.fp16=false common.cpu=true common.log_interval=1 dataset.num_workers=0 "
     "optimization.max_update=2 +model.encoder_layers=1 +model.encoder_embed_dim=16 "

@@ -12,7 +12,7 @@ import torch
 from fairseq.data import AddTargetDataset, LanguagePairDataset, TokenBlockDataset
 from fairseq.data.audio.speech_to_text_dataset import SpeechToTextDataset
 
-from ...compat.older import class_if_any
+from ...compat.older import class_if_any, speech_target
 
 logger = logging.getLogger(__name__)
 
@@ -69,9 +69,7 @@ def _labels(dataset: Any, task: Any) -> Iterator[Labels]:
         yield from (_of_hubert(dataset, n) for n in range(len(dataset.label_processors or ())))
     elif isinstance(dataset, SpeechToTextDataset):
         if dataset.tgt_texts is not None:
-            counts = _count(
-                len(dataset), lambda n: dataset.get_tokenized_tgt_text(n).split(), 10_000
-            )
+            counts = _count(len(dataset), lambda n: speech_target(dataset, n).split(), 10_000)
             yield Labels(counts, dataset.tgt_dict, "text")
     elif isinstance(dataset, LanguagePairDataset):
         for lines, dictionary in ((dataset.src, dataset.src_dict), (dataset.tgt, dataset.tgt_dict)):

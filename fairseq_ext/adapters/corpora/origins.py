@@ -9,10 +9,11 @@ import numpy as np
 from fairseq.data import ConcatDataset, LanguagePairDataset, RoundRobinZipDatasets
 from fairseq.data.transform_eos_lang_pair_dataset import TransformEosLangPairDataset
 
+from ...compat.older import settings_of
 from ..model import class_names_of
 
 _MULTILINGUAL = {"MultilingualTranslationTask", "TranslationMultiSimpleEpochTask"}
-_BY_LINE = {"SentencePredictionTask", "AudioFinetuningTask", "HubertPretrainingTask"}
+_BY_LINE = {"SentencePredictionTask", "AudioPretrainingTask", "HubertPretrainingTask"}
 _BY_BLOCK = {"LanguageModelingTask", "MaskedLMTask"}
 
 
@@ -68,7 +69,7 @@ def has_corpora(task: Any) -> bool:
 
 def obstacle_to_lines(task: Any) -> str | None:
     """Why the task's ids do not say which line of one corpus a row is, if they do not."""
-    names, cfg = set(class_names_of(task)), getattr(task, "args", None) or task.cfg
+    names, cfg = set(class_names_of(task)), settings_of(task)
     if names & _BY_BLOCK and str(cfg.sample_break_mode) != "eos":
         return "a row is a block of several lines, unless --sample-break-mode is eos"
     if not names & {"TranslationTask", "SpeechToTextTask", *_MULTILINGUAL, *_BY_LINE, *_BY_BLOCK}:
@@ -90,7 +91,7 @@ def shards_of(split: str, dataset: Any) -> Shards | None:
 
 def kept_lines(dataset: Any) -> tuple[int, np.ndarray | None] | None:
     """How many lines a dataset of one file had and, if it left some out, those that it kept."""
-    if isinstance(dataset, ConcatDataset):
+    if isinstance(dataset, ConcatDataset) and list(dataset.sample_ratios) != [1]:
         return None
     audio = _inner(dataset, lambda part: hasattr(part, "skipped_indices"))
     if audio is None or not audio.skipped_indices:
@@ -125,8 +126,9 @@ def audio_of(dataset: Any) -> Any:
 def file_name(dataset: Any, index: int) -> str | None:
     """Of a clip. None if the dataset is not one of audio files."""
     audio = audio_of(dataset)
-    if hasattr(audio, "text_compressor") and hasattr(audio, "fnames"):
+    if hasattr(audio, "fnames"):
         name = audio.fnames[index]
-        return audio.text_compressor.decompress(name.as_py() if hasattr(name, "as_py") else name)
+        name = name.as_py() if hasattr(name, "as_py") else name
+        return audio.text_compressor.decompress(name) if hasattr(audio, "text_compressor") else name
     names = getattr(audio, "audio_names", None) or getattr(audio, "audio_paths", None)
     return names and names[index]

@@ -13,6 +13,8 @@ from fairseq import utils
 from fairseq.data import encoders
 from fairseq.data.data_utils import post_process
 
+from ...compat.older import settings_of
+
 logger = logging.getLogger(__name__)
 
 JOININGS = (
@@ -41,7 +43,7 @@ def job_decoders(task: Any, cfg: Any, dictionary: Any) -> list[Any]:
     job = cfg._get_root() if hasattr(cfg, "_get_root") else None
     bpe = task.build_bpe(getattr(job, "bpe", None))
     if bpe is None and all(word.isdecimal() for word in _words(dictionary)):
-        data = (getattr(task, "args", None) or task.cfg).data
+        data = settings_of(task).data
         files = [Path(utils.split_paths(data)[0], x) for x in ("encoder.json", "vocab.bpe")]
         if all(file.is_file() for file in files):
             paths = {"gpt2_encoder_json": str(files[0]), "gpt2_vocab_bpe": str(files[1])}

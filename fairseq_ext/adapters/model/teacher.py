@@ -13,7 +13,7 @@ import torch
 from fairseq import tasks, utils
 from fairseq.models import FairseqMultiModel
 
-from ...compat.older import keep_task_state_apart
+from ...compat.older import keep_task_state_apart, settings_of
 from .checkpoints import build_stored_model, read_checkpoint, restore_task_state
 from .classes import class_names
 from .wrappers import weights
@@ -26,7 +26,7 @@ def is_teacher(model: Any) -> bool:
 
 
 def _language_pairs(task: Any) -> list[str]:
-    languages = (getattr(task.cfg, f"{side}_lang", None) for side in ("source", "target"))
+    languages = (getattr(settings_of(task), f"{side}_lang", None) for side in ("source", "target"))
     return list(getattr(task, "lang_pairs", None) or ["{}-{}".format(*languages)])
 
 
@@ -53,10 +53,10 @@ def _check_dictionaries(teacher_task: Any, task: Any, path: str) -> None:
 
 def _check_classifier(teacher_task: Any, task: Any, state: Any, path: str) -> None:
     def outputs(owner: Any) -> object:
-        regression = owner.cfg.regression_target
-        return f"{owner.cfg.num_classes} numbers" if regression else class_names(owner)
+        regression = settings_of(owner).regression_target
+        return f"{settings_of(owner).num_classes} numbers" if regression else class_names(owner)
 
-    head = task.cfg.classification_head_name
+    head = settings_of(task).classification_head_name
     # Loading makes up a random head without complaint.
     trained = any(name.startswith(f"classification_heads.{head}.") for name in state["model"])
     if not (trained and hasattr(teacher_task, "label_dictionary")):
@@ -83,7 +83,7 @@ def _normalize_clips(_model: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
 
 def _match_audio(model: Any, teacher_task: Any, task: Any, path: str) -> None:
     (own_rate, own), (rate, given) = (
-        (getattr(x.cfg, "sample_rate", None), getattr(x.cfg, "normalize", None))
+        (getattr(settings_of(x), "sample_rate", None), getattr(settings_of(x), "normalize", None))
         for x in (teacher_task, task)
     )
     if None in (own_rate, rate):

@@ -10,6 +10,7 @@ from fairseq.data import encoders
 from torch import Tensor
 
 from ...adapters.model import Trained, class_names
+from ...compat.older import settings_of
 from ...files import InputError
 from ...files.manifest import read_manifest
 from .tokenisers import Tokeniser, dictionary_tokeniser, hugging_face_tokeniser, words
@@ -34,7 +35,11 @@ class Classifier:
                 "--task sentence_prediction first (`fairseq-ext prepare` prints the command)"
             )
         cfg, task, data = trained.cfg, trained.task, trained.data
-        self._dictionary, self._cfg, self._device = task.source_dictionary, task.cfg, device
+        self._dictionary, self._cfg, self._device = (
+            task.source_dictionary,
+            settings_of(task),
+            device,
+        )
         self.manifest = read_manifest(data, "data")
         self.texts_per_row = 2 if (data / "input1").is_dir() else 1
         self.labels = None if self._cfg.regression_target else class_names(task)

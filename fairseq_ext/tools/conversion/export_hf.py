@@ -10,6 +10,7 @@ from fairseq.models.bart import BARTModel
 from fairseq.models.roberta import RobertaModel
 
 from ...adapters.model import Trained, class_names
+from ...compat.older import settings_of
 from ...files import InputError
 from ...files.manifest import read_manifest
 from ..files.atomic import atomic_folder
@@ -63,8 +64,8 @@ def _settings(trained: Trained, family: Family, head: str | None) -> dict[str, A
 
 
 def _labels(task: Any) -> dict[str, Any]:
-    if task.cfg.regression_target:
-        return {"num_labels": task.cfg.num_classes, "problem_type": "regression"}
+    if settings_of(task).regression_target:
+        return {"num_labels": settings_of(task).num_classes, "problem_type": "regression"}
     names = class_names(task)
     return {
         "id2label": dict(enumerate(names)),
@@ -108,7 +109,10 @@ def export_hf(
         settings = {**_settings(trained, family, head), **(_labels(task) if head else {})}
         manifest = read_manifest(trained.data, "data") or read_manifest(trained.data, "seq2seq")
         if head:
-            openers, limit = (task.cfg.init_token, task.cfg.separator_token), task.cfg.max_positions
+            openers, limit = (
+                (settings_of(task).init_token, settings_of(task).separator_token),
+                settings_of(task).max_positions,
+            )
         else:
             # fairseq's own summarisation recipe has no <s>.
             stock = hasattr(task, "src_dict") and not manifest

@@ -11,6 +11,7 @@ from fairseq.models import FairseqMultiModel
 
 from ...adapters.corpora import is_multilingual, pairs_of
 from ...adapters.model import Trained, class_names_of
+from ...compat.older import settings_of
 from ...files import InputError
 
 _LINE_BY_LINE = {
@@ -42,7 +43,11 @@ def load_trained(checkpoint: Path, data: Path | None) -> Trained:
     trained = Trained(checkpoint, data, **_LINE_BY_LINE)
     task, kinds = trained.task, class_names_of(trained.model)
     known = is_multilingual(task) or _TASKS.intersection(class_names_of(task))
-    if not known or "FairseqNATModel" in kinds or not getattr(task.cfg, "fine_tuning", True):
+    if (
+        not known
+        or "FairseqNATModel" in kinds
+        or not getattr(settings_of(task), "fine_tuning", True)
+    ):
         instead = "use `fairseq-ext predict --output-prob`"
         if not trained.classification_head:
             instead = "give one that translates left to right, a language model or a recogniser"

@@ -16,6 +16,7 @@ from ...adapters.corpora import file_name
 from ...adapters.generation import Speller
 from ...adapters.heads import CtcReader, HeadOptions, HeadReader
 from ...adapters.model import Trained, framing
+from ...compat.older import settings_of
 from ...files import InputError
 from ...functional import linear_cross_entropy, linear_ctc_loss
 from ...metrics import edit_counts, require_editdistance
@@ -43,7 +44,7 @@ class Scorer:
         self._pad = trained.task.target_dictionary.pad()
         self._prefix = getattr(trained.cfg.criterion, "ignore_prefix_size", 0)
         self._read: Any = HeadReader(trained.task, BatchLayout())
-        rate = getattr(trained.task.cfg, "sample_rate", None)
+        rate = getattr(settings_of(trained.task), "sample_rate", None)
         self._longest = rate * max_seconds if rate else math.inf
 
     def batches(self, part: Part, lines: range) -> Iterator[list[int]]:

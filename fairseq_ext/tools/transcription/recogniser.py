@@ -16,6 +16,7 @@ from torch import Tensor
 from ...adapters.batches import BatchLayout
 from ...adapters.heads import CtcReader
 from ...adapters.model import Trained, framing
+from ...compat.older import settings_of
 from ...files import InputError
 
 # Recognisers are trained on clips of up to about this length.
@@ -51,7 +52,7 @@ class Recogniser:
     def __init__(self, checkpoint: Path, data: Path | None, max_seconds: float, cpu: bool) -> None:
         trained = Trained(checkpoint, data)
         task, self._model = trained.task, trained.model
-        if not (hasattr(task, "blank_symbol") and getattr(task.cfg, "fine_tuning", True)):
+        if not (hasattr(task, "blank_symbol") and getattr(settings_of(task), "fine_tuning", True)):
             raise InputError(
                 f"{checkpoint} is a {type(self._model).__name__}, which was not trained with CTC "
                 "on audio; give a wav2vec_ctc or hubert_ctc checkpoint"

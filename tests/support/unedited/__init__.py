@@ -30,3 +30,14 @@ class TwoPasses(LegacyFairseqCriterion):
         if self.args.agreement:
             loss = loss + self.args.agreement * (p.exp() * (p - q)).sum()
         return loss, size, {"loss": loss.data, "ntokens": size, "sample_size": size}
+
+
+@register_criterion("told_the_update", dataclass=LabelSmoothedCrossEntropyCriterionConfig)
+class ToldTheUpdate(LabelSmoothedCrossEntropyCriterion):
+    """As OFA's, which also calls itself."""
+
+    def forward(self, model, sample, update_num=0, reduce=True):
+        if isinstance(sample, list):
+            return self.forward(model, sample[0], update_num, reduce)
+        loss, size, log = super().forward(model, sample, reduce)
+        return loss * update_num, size, log
