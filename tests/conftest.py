@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support.copies import forget_task_state, what_is_lacking
+from tests.support.copies import excuse, forget_task_state
 
 # Tests and ranks run side by side, on models too small to gain from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -55,9 +55,9 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.failed and (name := what_is_lacking(report.longreprtext + report.capstderr)):
+    if report.failed and (reason := excuse(item.nodeid, report.longreprtext + report.capstderr)):
         report.outcome = "skipped"
-        report.longrepr = (str(item.path), item.location[1], f"this fairseq lacks {name}")
+        report.longrepr = (str(item.path), item.location[1], f"this fairseq {reason}")
     return report
 
 
@@ -199,6 +199,7 @@ def imported_ctc(tmp_path_factory):
     from fairseq_ext.tools.conversion.import_hf import import_hf
     from tests.support.hugging_face import save_tiny_speech
 
+    forget_task_state()
     source = save_tiny_speech("wav2vec2", "ForCTC", tmp_path_factory.mktemp("hf"), normalize=True)
     import_hf(str(source), source / "imported")
     return source, source / "imported/model.pt"

@@ -144,8 +144,7 @@ def test_from_a_noisy_corpus_to_a_checkpoint_chosen_by_chrf(tmp_path):
     r"\[README|docs/(?!gen)|examples/(custom|classif)|criterions/(terms|fused_hubert|fused_distillation)"
 )
 def test_commands_run(page, data, tables, teacher, pretrained, tmp_path, request):
-    for name in ("criterions", "examples"):
-        (tmp_path / name).symlink_to(ROOT / name)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     folders = {
         "sentence_prediction": tables / "data",
         "masked": data / "lm",
@@ -183,20 +182,20 @@ def test_commands_run(page, data, tables, teacher, pretrained, tmp_path, request
 
 
 @pytest.mark.sampled(NO_CASE)
-def test_from_a_folder_of_audio_to_transcripts(data, tmp_path):
-    (tmp_path / "criterions").symlink_to(ROOT / "criterions")
+def test_from_recordings_to_transcripts(data, imported_ctc, tmp_path):
     (tmp_path / "steps.sh").write_text("".join(blocks("docs/speech.md", "bash")))
     audio = shutil.copytree(data / "audio", tmp_path / "audio")
-    for clip in audio.glob("*.wav"):
-        clip.with_suffix(".txt").write_text("A CAB\n")
-    env = {"AUDIO": str(audio), "UPDATES": "2", "OUT": str(tmp_path / "out")}
-    execute(f"{shutil.which('bash')} -e steps.sh", env=env, cwd=tmp_path)
-    assert len(list(tmp_path.glob("out/*/checkpoint_last.pt"))) == 3
-    assert len((tmp_path / "valid-transcripts.tsv").read_text().splitlines()) > 1
+    rows = "".join(f"{clip.name},Ä cab!\n" for clip in sorted(audio.glob("*.wav")))
+    (audio / "clips.csv").write_text(f"path,sentence\n{rows}", encoding="utf-8")
+    env = {"AUDIO": audio, "CLIPS": audio / "clips.csv", "RECOGNISER": imported_ctc[0]}
+    env = {name: str(x) for name, x in {**env, "UPDATES": 2, "OUT": tmp_path / "out"}.items()}
+    log = execute(f"{shutil.which('bash')} -e steps.sh", env=env, cwd=tmp_path).stdout
+    assert len(list(tmp_path.glob("out/*/checkpoint_last.pt"))) == 2 and "\ncer " in log
+    assert (tmp_path / "own/valid.ltr").read_text(encoding="utf-8") == "ä | c a b |\n"
     samples = [
-        line.split()[1] for line in (tmp_path / "data/train.tsv").read_text().splitlines()[1:]
+        line.split()[1] for line in (tmp_path / "raw/train.tsv").read_text().splitlines()[1:]
     ]
-    labels = [len(line.split()) for line in (tmp_path / "data/train.km").read_text().splitlines()]
+    labels = [len(line.split()) for line in (tmp_path / "raw/train.km").read_text().splitlines()]
     assert labels == [int(count) // 160 - 2 for count in samples]
 
 

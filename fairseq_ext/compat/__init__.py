@@ -47,7 +47,7 @@ REPAIRS = (
     Repair("atomic-checkpoints", ("fairseq.checkpoint_utils",), saving.save_atomically),
     Repair(
         "async-checkpoints",
-        ("fairseq.dataclass.initialize",),
+        ("fairseq.dataclass.initialize", "fairseq.distributed.utils"),
         saving.write_in_step,
     ),
     Repair("fresh-criterion", ("fairseq.trainer",), checkpoints.start_criterion_afresh),

@@ -97,6 +97,13 @@ def settings_of(task: Any) -> Any:
     return getattr(task, "cfg", None) or getattr(task, "args", None)
 
 
+def transcript(dataset: Any, index: int) -> str:
+    """An `AddTargetDataset`'s label as text. Before it could be compressed, it came encoded."""
+    return (
+        dataset.get_label(index) if hasattr(dataset, "text_compressor") else dataset.labels[index]
+    )
+
+
 def speech_target(dataset: Any, index: int) -> str:
     """A `SpeechToTextDataset`'s target, in subwords."""
     if hasattr(dataset, "get_tokenized_tgt_text"):

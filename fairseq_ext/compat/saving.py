@@ -51,7 +51,12 @@ def save_atomically(module: ModuleType) -> bool:
     """fairseq writes one file under a draft name, but copies it straight over the others."""
     paths, torch, save = module.PathManager, module.torch, module.torch_persistent_save
 
+    failures: list[Exception] = []
+
     def rename(source: str, destination: str) -> None:
+        # An older copy only logs that its last try failed, and puts the broken draft in place.
+        if failures:
+            raise failures.pop()
         _flush(source)
         paths.rename(source, destination)
 
@@ -69,11 +74,16 @@ def save_atomically(module: ModuleType) -> bool:
         return copied
 
     def save_from_start(state: Any, file: Any, *args: Any, **options: Any) -> None:
-        # After a failed write fairseq tries again, behind what it has already written.
-        if isinstance(file, io.BufferedWriter) and file.seekable() and file.tell():
-            file.seek(0)
-            file.truncate()
-        torch.save(state, file, *args, **options)
+        failures.clear()
+        try:
+            # After a failed write fairseq tries again, behind what it has already written.
+            if isinstance(file, io.BufferedWriter) and file.seekable() and file.tell():
+                file.seek(0)
+                file.truncate()
+            torch.save(state, file, *args, **options)
+        except Exception as error:
+            failures.append(error)
+            raise
 
     @wraps(save)
     def torch_persistent_save(obj: Any, filename: Any, *args: Any, **options: Any) -> Any:
@@ -91,20 +101,21 @@ def save_atomically(module: ModuleType) -> bool:
 def write_in_step(module: ModuleType) -> bool:
     """iopath queues torch's buffers without copying them, and fairseq then makes no other files.
 
-    Training starts by filling in the config's defaults, however it was launched.
+    Training starts by filling in the config's defaults or, in an older copy, in `call_main`.
     """
-    add_defaults = module.add_defaults
+    name = "call_main" if hasattr(module, "call_main") else "add_defaults"
+    start = getattr(module, name)
 
-    @wraps(add_defaults)
-    def add_defaults_and_wait(cfg: Any) -> None:
-        add_defaults(cfg)
-        settings = cfg.get("checkpoint")
+    @wraps(start)
+    def start_and_wait(cfg: Any, *args: Any, **options: Any) -> Any:
+        settings = cfg.get("checkpoint") if hasattr(cfg, "get") else None
         if settings and settings.get("write_checkpoints_asynchronously"):
             settings.write_checkpoints_asynchronously = False
             logging.getLogger("fairseq_ext").warning(
                 "training waits for each checkpoint despite --write-checkpoints-asynchronously, "
                 "since fairseq's own queue corrupts the files and hides a failed write"
             )
+        return start(cfg, *args, **options)
 
-    vars(module)["add_defaults"] = add_defaults_and_wait
+    vars(module)[name] = start_and_wait
     return True

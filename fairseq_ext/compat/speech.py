@@ -66,17 +66,21 @@ def start_kenlm_decoder(module: ModuleType) -> bool:
     return True
 
 
+class _Encoder(dict[str, Any]):
+    """Weights that lack the pre-training head."""
+
+
 def take_encoder_of_fine_tuned(module: ModuleType) -> bool:
     """`w2v_path` must be a pre-training checkpoint, although a fine-tuned one holds its encoder."""
     checkpoints = module.checkpoint_utils
 
     def load_encoder(path: str, overrides: Any = None, **options: Any) -> Any:
         state = checkpoints.load_checkpoint_to_cpu(path, overrides, **options)
-        own = {
-            name.removeprefix(_FINE_TUNED): value
+        own = _Encoder(
+            (name.removeprefix(_FINE_TUNED), value)
             for name, value in state["model"].items()
             if name.startswith(_FINE_TUNED)
-        }
+        )
         if not own:
             return state
         logging.getLogger("fairseq_ext").info(
@@ -99,5 +103,15 @@ def take_encoder_of_fine_tuned(module: ModuleType) -> bool:
         kept = "dictionaries" in (state.get("task_state") or {})
         return {"cfg": cfg, "model": own, **({"task_state": state["task_state"]} if kept else {})}
 
+    upgrade = module.BaseFairseqModel.upgrade_state_dict
+
+    @wraps(upgrade)
+    def upgrade_state_dict(self: Any, state_dict: Any) -> Any:
+        # An older copy of fairseq removes that head only after loading.
+        if isinstance(state_dict, _Encoder):
+            self.remove_pretraining_modules()
+        return upgrade(self, state_dict)
+
+    module.BaseFairseqModel.upgrade_state_dict = upgrade_state_dict
     vars(module)["checkpoint_utils"] = Overlay(checkpoints, load_checkpoint_to_cpu=load_encoder)
     return True

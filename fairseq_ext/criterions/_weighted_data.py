@@ -29,7 +29,7 @@ def data_settings(cfg: DataConfig, task: Task) -> dict[str, Any]:
     """Those that are given. On the command line, a flag that the task has too is the task's."""
     given = {name: value for name in _FLAGS if (value := getattr(cfg, name))}
     for name in given.keys() & (flags_of(type(task)) if given else ()):
-        if getattr(settings_of(task), name, None) == given[name]:
+        if getattr(getattr(task, "args", None) or settings_of(task), name, None) == given[name]:
             logger.info(f"--{name.replace('_', '-')} is left to the task, which has such a flag")
             del given[name]
     return given

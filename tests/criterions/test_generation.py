@@ -94,7 +94,7 @@ def test_the_best_checkpoint_has_the_highest_score_and_stocks_bleu(translations,
     ours, stock = (
         train(translations / folder, tmp_path / str(len(x)), x, model=model) for x in (ours, stock)
     )
-    assert ours.column("bleu", "valid") == stock.column("bleu", "valid")
+    assert ours.column("bleu", "valid") == [round(x, 2) for x in stock.column("bleu", "valid")]
     found = ours.column("chrf", "valid")
     assert ours.records("valid")[-1]["best_chrf"] == max(found) > min(found)
 

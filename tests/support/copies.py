@@ -14,6 +14,38 @@ _LACKS = re.compile(
     r"|No module named '(fairseq[\w.]*)'"
     r"|cannot import name '(\w+)' from 'fairseq[.']"
 )
+# The test, what its failure says, and the reason.
+_KNOWN = (
+    ("", "'method' object is not iterable", "has a hubert_pretraining that cannot load labels"),
+    ("", "Key 'encoder_embed_path' is not in struct", "cannot build a transformer under Hydra"),
+    ("", "which S2TTransformerModel lacks", "has no CTC head for speech to text"),
+    (
+        r"terms\.py.*\[ctc",
+        "'NoneType' object is not a mapping",
+        "has no CTC head for speech to text",
+    ),
+    ("", "Additional config directory .*/examples/", "lacks that config"),
+    ("stock_flags_and_defaults", "KeyError", "has no dataclass for that criterion"),
+    ("adaptive_softmax", "adaptive_softmax_factor", "cannot build that model"),
+    (
+        "tests/released/",
+        "in_proj_bias|loading state_dict|infer task type",
+        "opens no checkpoint of 0.12.2",
+    ),
+    ("changing_the_name_is_enough", "different sizes|one element", "has another `model` criterion"),
+    ("without_the_repair|version_has_letters|whole_words|nan_gradient", "", "lacks that fault"),
+    ("older_checkpoint_loads", "which are left out", "still has those settings"),
+    ("crops_its_frames", "DID NOT RAISE", "lacks crop_seq_to_multiple"),
+    ("from_before_hydra", "KeyError: 'epoch'", "lacks that fault"),
+    ("general_terms.*distill", "distill_kl", "lets the teacher draw from the masks' stream"),
+    (r"test_pre_training\[\w+-2-4", "not equal", "starts its workers anew in each epoch"),
+    (r"rehearsal.*\[everything", "_monitor.py", "keeps a logged value on the device"),
+    (
+        "run_the_model_twice",
+        "BACKWARD_P",
+        "fails in fairscale with shards per layer and two passes",
+    ),
+)
 
 
 def _is_ours(name):
@@ -26,11 +58,15 @@ def _is_ours(name):
     return name in CRITERIONS or name.removeprefix("--").replace("-", "_") in flags
 
 
-def what_is_lacking(output):
-    """The task, model, flag or module of fairseq's that a test asked this copy for in vain."""
-    found = IS_OLDER and _LACKS.search(output)
-    name = found and next(filter(None, found.groups()))
-    return name if name and not _is_ours(name) else None
+def excuse(test, output):
+    """Why a test that failed cannot pass on this copy. The release and main have none."""
+    if not IS_OLDER:
+        return None
+    for name, symptom, reason in _KNOWN:
+        if re.search(name, test) and re.search(symptom, output):
+            return reason
+    name = (found := _LACKS.search(output)) and next(filter(None, found.groups()))
+    return f"lacks {name}" if name and not _is_ours(name) else None
 
 
 def forget_task_state():

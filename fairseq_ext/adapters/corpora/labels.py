@@ -12,7 +12,7 @@ import torch
 from fairseq.data import AddTargetDataset, LanguagePairDataset, TokenBlockDataset
 from fairseq.data.audio.speech_to_text_dataset import SpeechToTextDataset
 
-from ...compat.older import class_if_any, speech_target
+from ...compat.older import class_if_any, speech_target, transcript
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def _of_hubert(dataset: Any, place: int) -> Labels:
 def _labels(dataset: Any, task: Any) -> Iterator[Labels]:
     if isinstance(dataset, AddTargetDataset):
         if dictionary := getattr(dataset.process_label, "dictionary", None):
-            counts = _count(len(dataset), lambda line: dataset.get_label(line).split())
+            counts = _count(len(dataset), lambda line: transcript(dataset, line).split())
             yield Labels(counts, dictionary, "transcripts")
     elif isinstance(dataset, HubertDataset):
         yield from (_of_hubert(dataset, n) for n in range(len(dataset.label_processors or ())))

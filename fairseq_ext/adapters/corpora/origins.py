@@ -120,6 +120,8 @@ def pair_lines(split: str, pairs: Iterable[Any]) -> PairLines | None:
 
 def audio_of(dataset: Any) -> Any:
     """The dataset that has the files, inside those that add labels."""
+    if isinstance(dataset, ConcatDataset) and list(dataset.sample_ratios) == [1]:
+        dataset = dataset.datasets[0]
     return _inner(dataset, lambda part: not hasattr(part, "dataset"))
 
 

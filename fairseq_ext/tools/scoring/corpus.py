@@ -24,10 +24,9 @@ _LINE_BY_LINE = {
     "max_sample_size": None,
     "max_keep_size": None,
 }
-_TASKS = {
-    *("TranslationTask", "SpeechToTextTask", "LanguageModelingTask"),
-    *("AudioFinetuningTask", "HubertPretrainingTask"),
-}
+_TASKS = {"TranslationTask", "SpeechToTextTask", "LanguageModelingTask"}
+# For these, the setting that says that there are transcripts.
+_AUDIO_TASKS = {"AudioPretrainingTask": "labels", "HubertPretrainingTask": "fine_tuning"}
 
 
 class Part(NamedTuple):
@@ -42,12 +41,10 @@ class Part(NamedTuple):
 def load_trained(checkpoint: Path, data: Path | None) -> Trained:
     trained = Trained(checkpoint, data, **_LINE_BY_LINE)
     task, kinds = trained.task, class_names_of(trained.model)
-    known = is_multilingual(task) or _TASKS.intersection(class_names_of(task))
-    if (
-        not known
-        or "FairseqNATModel" in kinds
-        or not getattr(settings_of(task), "fine_tuning", True)
-    ):
+    names, settings = class_names_of(task), settings_of(task)
+    transcribed = any(getattr(settings, _AUDIO_TASKS[x]) for x in _AUDIO_TASKS.keys() & names)
+    known = transcribed or is_multilingual(task) or _TASKS.intersection(names)
+    if not known or "FairseqNATModel" in kinds:
         instead = "use `fairseq-ext predict --output-prob`"
         if not trained.classification_head:
             instead = "give one that translates left to right, a language model or a recogniser"

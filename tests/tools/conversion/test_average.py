@@ -9,6 +9,7 @@ from fairseq_ext.cli import main
 from fairseq_ext.compat.checkpoints import safe_load
 from tests.compat.test_checkpoints import MakesAFolder
 from tests.support.commands import ON_MAIN, execute, train
+from tests.support.copies import IS_OLDER
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +38,7 @@ def test_equals_the_fp64_mean_and_generates_in_plain_fairseq(saved, data, tmp_pa
     copies = [
         key for key in parts[0] if re.search(r"\.(in_proj|out_proj|fc1|fc2)_(weight|bias)", key)
     ]
-    assert len(copies) == 8 * (not ON_MAIN)
+    assert len(copies) == 8 * (not (ON_MAIN or IS_OLDER))
     kept = parts[0].keys() - set(copies)
     expected = {key: (sum(p[key].double() for p in parts) / 3).float() for key in kept}
     torch.testing.assert_close(mean, expected, rtol=0, atol=0)
