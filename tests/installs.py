@@ -37,7 +37,8 @@ CASES = {
     "3.13": Case("3.13", "uv", "git"),
     "3.14": Case("3.14", "uv", "wheel"),
 }
-UV = f"{sys.executable} -m uv"
+# Not `python -m uv`, which would install into the environment of that Python.
+UV = Path(sys.executable).with_name("uv")
 
 
 def manual_commands(installer):
