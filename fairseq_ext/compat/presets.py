@@ -65,13 +65,18 @@ def _find(name: Any, common: Any) -> None:
     from fairseq import utils
     from fairseq.criterions import CRITERION_REGISTRY
 
-    ours = name in CRITERIONS or str(name).startswith(PREFIX)
-    if ours:
+    if name in CRITERIONS or str(name).startswith(PREFIX):
         # The user's own package comes first: it may be another copy of ours, or use this name.
         utils.import_user_module(common)
-    # A user's module may have taken `register_criterion` before we followed it.
-    if (ours and name not in CRITERION_REGISTRY) or _REGISTRY in sys.modules:
-        importlib.import_module(_REGISTRY).update_registry()
+        if name not in CRITERION_REGISTRY:
+            importlib.import_module(_REGISTRY)
+    _catch_up()
+
+
+def _catch_up() -> None:
+    """A user's module may have taken `register_criterion` before we followed it."""
+    if _REGISTRY in sys.modules:
+        sys.modules[_REGISTRY].update_registry()
 
 
 def register_before_use(module: ModuleType) -> bool:
@@ -89,6 +94,7 @@ def register_before_use(module: ModuleType) -> bool:
         is_fused_stock = str(name).startswith(PREFIX) and name[len(PREFIX) :] in CRITERION_REGISTRY
         # What `user_dir` defines is filled in later, as without us: AV-HuBERT's would not resolve.
         if not (name in CRITERIONS or is_fused_stock):
+            _catch_up()
             return add_defaults(cfg)
         settings = {"_name": name} if name is criterion else OmegaConf.to_container(criterion)
         with open_dict(cfg):

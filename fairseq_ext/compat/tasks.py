@@ -80,14 +80,17 @@ def read_audio_without_sox(module: ModuleType) -> bool:
 
 
 def score_validation_bleu(module: ModuleType) -> bool:
-    """--eval-bleu calls `sacrebleu.compute_bleu`, which version 2 moved into a class."""
-    if source_has(module, "BLEU.compute_bleu") or not source_has(module, "sacrebleu.compute_bleu"):
+    """--eval-bleu calls `sacrebleu.compute_bleu`, which version 2 moved into a class.
+
+    That also refuses the lengths as several ranks hand them on, which is as floats.
+    """
+    if not source_has(module, "sys_len=meters["):
         return False
     import sacrebleu
 
     if hasattr(sacrebleu, "compute_bleu"):
         return False
-    metrics = module.metrics
+    metrics, rounds = module.metrics, source_has(module, "round(bleu.score, 2)")
 
     def bleu(meters: Any) -> float:
         counts, totals = (
@@ -98,7 +101,8 @@ def score_validation_bleu(module: ModuleType) -> bool:
             for name in ("_bleu_counts", "_bleu_totals")
         )
         ours, theirs = (int(meters[f"_bleu_{side}_len"].sum) for side in ("sys", "ref"))
-        return sacrebleu.BLEU.compute_bleu(counts, totals, ours, theirs, "exp").score
+        score = sacrebleu.BLEU.compute_bleu(counts, totals, ours, theirs, "exp").score
+        return round(score, 2) if rounds else score
 
     def log_derived(key: str, function: Any, *args: Any, **options: Any) -> None:
         metrics.log_derived(key, bleu if key == "bleu" else function, *args, **options)

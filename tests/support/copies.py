@@ -29,11 +29,15 @@ _KNOWN = (
     ("adaptive_softmax", "adaptive_softmax_factor", "cannot build that model"),
     (
         "tests/released/",
-        "in_proj_bias|loading state_dict|infer task type",
+        "in_proj_|loading state_dict|infer task type",
         "opens no checkpoint of 0.12.2",
     ),
     ("changing_the_name_is_enough", "different sizes|one element", "has another `model` criterion"),
-    ("without_the_repair|version_has_letters|whole_words|nan_gradient", "", "lacks that fault"),
+    (
+        "fails_without|version_has_letters|whole_words|nan_gradient|no_remainder",
+        "",
+        "lacks that fault",
+    ),
     ("older_checkpoint_loads", "which are left out", "still has those settings"),
     ("crops_its_frames", "DID NOT RAISE", "lacks crop_seq_to_multiple"),
     ("from_before_hydra", "KeyError: 'epoch'", "lacks that fault"),
