@@ -118,6 +118,7 @@ REPAIRS = (
 WHILE_IMPORTING = {
     "dataclass-defaults": ((3, 11), python_versions.hashable_dataclasses),
     "typing-io": ((3, 13), python_versions.typing_io),
+    "torch-script": ((3, 10), models.script_as_python),
     "older-collections": ((3, 10), older.abstract_collections),
     "older-numpy": ((3, 10), older.numpy_float),
 }

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -21,6 +21,18 @@ def source_has(code: Any, text: str) -> bool:
     import inspect
 
     return text in inspect.getsource(code)
+
+
+@contextmanager
+def lent(module: Any, names: Mapping[str, Any]) -> Iterator[None]:
+    """Within the block, `module` has those of `names` that it lacks."""
+    lacking = names.keys() - vars(module).keys()
+    vars(module).update({name: names[name] for name in lacking})
+    try:
+        yield
+    finally:
+        for name in lacking:
+            del vars(module)[name]
 
 
 class Overlay:

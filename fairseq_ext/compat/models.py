@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial, wraps
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from .imports import source_has
+from .imports import lent, source_has
 
 ENCODER_MODULES = (
     "fairseq.modules.transformer_layer",
@@ -48,6 +51,16 @@ def disable_fast_path(module: ModuleType) -> bool:
 
     layer_class._load_from_state_dict = load_without_fast_path
     return True
+
+
+@contextmanager
+def script_as_python(importing: str) -> Iterator[None]:
+    """torch 2.16 has no `torch.jit.script`. The few functions that it decorates run as they are."""
+    if importing != "fairseq.models.model_utils":
+        yield
+        return
+    with lent(import_module("torch.jit"), {"script": lambda function: function}):
+        yield
 
 
 def simplify_torch_version(module: ModuleType) -> bool:

@@ -9,33 +9,22 @@ import collections.abc
 import importlib
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import wraps
 from types import ModuleType
 from typing import Any
 
-from .imports import source_has
+from .imports import Overlay, lent, source_has
 
 _ABSTRACT = ("Callable", "Collection", "Iterable", "Mapping", "MutableMapping", "Sequence")
-
-
-@contextmanager
-def _lent(module: Any, names: Mapping[str, Any]) -> Iterator[None]:
-    lacking = names.keys() - vars(module).keys()
-    vars(module).update({name: names[name] for name in lacking})
-    try:
-        yield
-    finally:
-        for name in lacking:
-            del vars(module)[name]
 
 
 @contextmanager
 def abstract_collections(importing: str) -> Iterator[None]:
     """The schedulers import `collections.Collection`, which Python 3.10 removed."""
     needed = _ABSTRACT if importing.startswith("fairseq.optim.") else ()
-    with _lent(collections, {name: getattr(collections.abc, name) for name in needed}):
+    with lent(collections, {name: getattr(collections.abc, name) for name in needed}):
         yield
 
 
@@ -45,7 +34,7 @@ def numpy_float(importing: str) -> Iterator[None]:
     if importing != "fairseq.data.indexed_dataset":
         yield
         return
-    with _lent(importlib.import_module("numpy"), {"float": float}):
+    with lent(importlib.import_module("numpy"), {"float": float}):
         yield
 
 
@@ -109,6 +98,25 @@ def speech_target(dataset: Any, index: int) -> str:
     if hasattr(dataset, "get_tokenized_tgt_text"):
         return dataset.get_tokenized_tgt_text(index)
     return dataset.tokenize_text(dataset.tgt_texts[index])
+
+
+def smooths_over_all() -> bool:
+    """Until 3 February 2021, the true class got a share of the smoothing mass too."""
+    module = importlib.import_module("fairseq.criterions.label_smoothed_cross_entropy")
+    return source_has(module, "epsilon / lprobs.size(-1)")
+
+
+def with_sums(metrics: Any) -> Any:
+    """`fairseq.logging.metrics`, which has had `log_scalar_sum` since May 2021."""
+    if hasattr(metrics, "log_scalar_sum"):
+        return metrics
+
+    def log_scalar_sum(key: str, value: Any, **options: Any) -> None:
+        metrics.log_scalar(key, value, **options)
+        for meters in metrics.get_active_aggregators():
+            meters[key].count = 1  # so that its mean is its sum
+
+    return Overlay(metrics, log_scalar_sum=log_scalar_sum)
 
 
 def is_fsdp(trainer: Any) -> bool:

@@ -108,8 +108,8 @@ def write_in_step(module: ModuleType) -> bool:
 
     @wraps(start)
     def start_and_wait(cfg: Any, *args: Any, **options: Any) -> Any:
-        settings = cfg.get("checkpoint") if hasattr(cfg, "get") else None
-        if settings and settings.get("write_checkpoints_asynchronously"):
+        settings = getattr(cfg, "checkpoint", None)
+        if getattr(settings, "write_checkpoints_asynchronously", False):
             settings.write_checkpoints_asynchronously = False
             logging.getLogger("fairseq_ext").warning(
                 "training waits for each checkpoint despite --write-checkpoints-asynchronously, "

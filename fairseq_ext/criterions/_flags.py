@@ -16,6 +16,7 @@ from fairseq.dataclass import FairseqDataclass
 from fairseq.registry import REGISTRIES
 
 from ..adapters.model import uncompiled, unwrap
+from ..compat.older import smooths_over_all
 from ..functional import BACKENDS, check_choice, check_range, triton_obstacle
 
 
@@ -48,7 +49,11 @@ def choice(choices: Sequence[str], help: str) -> Any:
 @dataclasses.dataclass
 class SmoothingConfig(FairseqDataclass):
     label_smoothing: float = flag(0.0, "probability mass taken from the target", within(0, 1))
-    smooth_over: str = choice(("others", "all"), "the classes that get the smoothing mass")
+    # The default is what this copy of fairseq does.
+    smooth_over: str = choice(
+        ("all", "others") if smooths_over_all() else ("others", "all"),
+        "the classes that get the smoothing mass",
+    )
 
 
 def _check_backend(name: str, backend: str) -> None:

@@ -10,6 +10,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from ..compat.older import with_sums
+
 Values = Mapping[str, Any]
 """Numbers and tensors by name."""
 
@@ -76,7 +78,7 @@ def fairseq_metrics() -> Any:
     # Importing fairseq registers the criterions, which import this package: it cannot come first.
     from fairseq.logging import metrics
 
-    return metrics
+    return with_sums(metrics)
 
 
 def pick(values: Values, *names: str | None) -> Values:

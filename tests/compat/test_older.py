@@ -12,7 +12,7 @@ from typing import Optional
 
 import pytest
 import torch
-from fairseq import utils
+from fairseq import metrics, utils
 from fairseq.tasks import fairseq_task
 
 from fairseq_ext.compat import SWITCH, older, python_versions
@@ -109,6 +109,29 @@ def test_workers_are_forked_from_python_3_14_on(monkeypatch):
     assert list(make([1], num_workers=1, collate_fn=lambda _: "not picklable")) == ["not picklable"]
     assert make([1], num_workers=1).multiprocessing_context.get_start_method() == "fork"
     assert make([1], num_workers=0).multiprocessing_context is None
+
+
+def test_fairseq_imports_on_a_torch_with_no_script():
+    code = "import torch; vars(torch.jit).pop('script', 0); import fairseq; print(torch.jit.script)"
+    log = execute(f'python -c "{code}"', check=False).stdout
+    assert "has no attribute 'script'" in log and "model_utils" not in log
+
+
+@pytest.mark.sampled(NO_CASE)
+def test_and_not_without_the_repair():
+    code = "import torch; vars(torch.jit).pop('script', 0); import fairseq"
+    assert (
+        "model_utils"
+        in execute(f'python -c "{code}"', env={SWITCH: "torch-script"}, check=False).stdout
+    )
+
+
+def test_sums_are_logged_by_a_copy_that_has_no_meter_for_them():
+    names = {name: x for name, x in vars(metrics).items() if name != "log_scalar_sum"}
+    with metrics.aggregate(new_root=True) as meters:
+        for value in (1.04, 2, 4):
+            older.with_sums(SimpleNamespace(**names)).log_scalar_sum("words", value, round=1)
+    assert meters.get_smoothed_values() == {"words": 7.0}
 
 
 def test_sacrebleu_1_is_named(monkeypatch):

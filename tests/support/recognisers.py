@@ -27,7 +27,7 @@ def write_encoder(data, kind, path):
     state = {
         "cfg": OmegaConf.to_container(cfg, resolve=True, enum_to_str=True),
         "model": model.state_dict(),
-        "task_state": task.state_dict(),
+        "task_state": getattr(task, "state_dict", dict)(),
         "optimizer_history": [{**history, "num_updates": 0}],
         "extra_state": {"train_iterator": {"epoch": 1, "iterations_in_epoch": 0}},
     }

@@ -148,4 +148,4 @@ def import_speech(name: str, config: Any, folder: Path, final: Path) -> None:
     check_speech(theirs, ours, rows, name)
     cfg.task.data = str(final)
     criterion = "CtcCriterion" if rows else f"{config.model_type.rstrip('2').title()}Criterion"
-    save_checkpoint(folder, cfg, ours, criterion, task_state=task.state_dict())
+    save_checkpoint(folder, cfg, ours, criterion, task_state=getattr(task, "state_dict", dict)())
