@@ -55,8 +55,8 @@ def disable_fast_path(module: ModuleType) -> bool:
 
 @contextmanager
 def script_as_python(importing: str) -> Iterator[None]:
-    """torch 2.16 has no `torch.jit.script`. The few functions that it decorates run as they are."""
-    if importing != "fairseq.models.model_utils":
+    """torch 2.16 has no `torch.jit.script`. What fairseq and fairscale give it runs as it is."""
+    if importing.partition(".")[0] != "fairseq":
         yield
         return
     with lent(import_module("torch.jit"), {"script": lambda function: function}):

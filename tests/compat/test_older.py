@@ -111,19 +111,14 @@ def test_workers_are_forked_from_python_3_14_on(monkeypatch):
     assert make([1], num_workers=0).multiprocessing_context is None
 
 
-def test_fairseq_imports_on_a_torch_with_no_script():
-    code = "import torch; vars(torch.jit).pop('script', 0); import fairseq; print(torch.jit.script)"
-    log = execute(f'python -c "{code}"', check=False).stdout
-    assert "has no attribute 'script'" in log and "model_utils" not in log
-
-
-@pytest.mark.sampled(NO_CASE)
-def test_and_not_without_the_repair():
-    code = "import torch; vars(torch.jit).pop('script', 0); import fairseq"
-    assert (
-        "model_utils"
-        in execute(f'python -c "{code}"', env={SWITCH: "torch-script"}, check=False).stdout
-    )
+@pytest.mark.parametrize(
+    ("off", "said"), [("", "has it: False"), ("torch-script", "has no attribute 'script'")]
+)
+@pytest.mark.sampled("has it")
+def test_fairseq_imports_on_a_torch_with_no_script(off, said):
+    code = "import torch; vars(torch.jit).pop('script', 0); import fairseq;"
+    code += "print('has it:', hasattr(torch.jit, 'script'))"
+    assert said in execute(f'python -c "{code}"', env={SWITCH: off}, check=False).stdout
 
 
 def test_sums_are_logged_by_a_copy_that_has_no_meter_for_them():
