@@ -119,6 +119,21 @@ def with_sums(metrics: Any) -> Any:
     return Overlay(metrics, log_scalar_sum=log_scalar_sum)
 
 
+def is_checkpointed(module: Any) -> bool:
+    """Whether --checkpoint-activations wraps it. At first that left no mark but on `forward`."""
+    forward = vars(module).get("forward")
+    name = getattr(getattr(forward, "func", forward), "__name__", None)
+    return hasattr(module, "precheckpoint_forward") or name == "_checkpointed_forward"
+
+
+def stored_config(settings: dict[str, Any]) -> Any:
+    """As a checkpoint must hold it. Early in 2021, that could not be a plain dict."""
+    from omegaconf import OmegaConf
+
+    load = importlib.import_module("fairseq.checkpoint_utils").load_checkpoint_to_cpu
+    return settings if source_has(load, "OmegaConf.create") else OmegaConf.create(settings)
+
+
 def is_fsdp(trainer: Any) -> bool:
     return trainer.cfg.distributed_training.ddp_backend == "fully_sharded"
 

@@ -4,7 +4,7 @@ import torch
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from omegaconf import OmegaConf
 
-from fairseq_ext.compat.older import ctc_task
+from fairseq_ext.compat.older import ctc_task, stored_config
 from tests.support import models
 
 ENCODERS = {
@@ -25,7 +25,7 @@ def write_encoder(data, kind, path):
     cfg = convert_namespace_to_omegaconf(models.parsed(data, flags))
     history = {"criterion_name": "", "optimizer_name": "", "lr_scheduler_state": {}}
     state = {
-        "cfg": OmegaConf.to_container(cfg, resolve=True, enum_to_str=True),
+        "cfg": stored_config(OmegaConf.to_container(cfg, resolve=True, enum_to_str=True)),
         "model": model.state_dict(),
         "task_state": getattr(task, "state_dict", dict)(),
         "optimizer_history": [{**history, "num_updates": 0}],

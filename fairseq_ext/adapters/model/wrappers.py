@@ -11,7 +11,7 @@ import torch.distributed as dist
 from fairseq.models import BaseFairseqModel
 from torch import Tensor, nn
 
-from ...compat.older import class_if_any
+from ...compat.older import class_if_any, is_checkpointed
 from ...functional import not_compiled
 
 FullyShardedDataParallel = class_if_any("fairseq.distributed.FullyShardedDataParallel")
@@ -42,7 +42,7 @@ def weights(model: Any) -> Iterator[Tensor]:
 
 def has_checkpointed_layers(model: nn.Module) -> bool:
     """Whether --checkpoint-activations is in force."""
-    return any(hasattr(module, "precheckpoint_forward") for module in model.modules())
+    return any(map(is_checkpointed, model.modules()))
 
 
 def communicates(model: nn.Module, training: bool = True) -> bool:

@@ -8,7 +8,6 @@ from typing import Any
 from fairseq.criterions.cross_entropy import CrossEntropyCriterion
 from fairseq.criterions.label_smoothed_cross_entropy import (
     LabelSmoothedCrossEntropyCriterion,
-    label_smoothed_nll_loss,
 )
 from torch import Tensor
 
@@ -81,4 +80,9 @@ class StockLabelSmoothed(TokenCriterion):
         _refuse_what_stock_lacks(self)
         log_probs, target = self.get_lprobs_and_target(model, net_output, sample)
         others = mass_of_others(self.cfg, self.eps, log_probs.shape[-1])
-        return label_smoothed_nll_loss(log_probs, target, others, self.padding_idx, reduce)
+        # Not by stock's function, whose formula has changed. Its results are columns too.
+        each, target = others / (log_probs.shape[-1] - 1), target[:, None]
+        nll = -log_probs.gather(-1, target)
+        loss = (1 - others - each) * nll - each * log_probs.sum(-1, keepdim=True)
+        loss, nll = (x.masked_fill(target == self.padding_idx, 0) for x in (loss, nll))
+        return (loss.sum(), nll.sum()) if reduce else (loss, nll)

@@ -13,6 +13,7 @@ from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from omegaconf import OmegaConf, open_dict
 
 from ...compat.models import drop_fast_path_copies
+from ...compat.older import stored_config
 from ...files import InputError
 
 
@@ -60,7 +61,7 @@ def save_checkpoint(folder: Path, cfg: Any, model: Any, criterion: str, **more: 
         settings["task"].pop("bpe", None)
     state = {
         "args": None,
-        "cfg": settings,
+        "cfg": stored_config(settings),
         "model": weights,
         "optimizer_history": [history],
         "extra_state": {"train_iterator": {"epoch": 1, "iterations_in_epoch": 0}},
