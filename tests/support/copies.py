@@ -40,6 +40,13 @@ _KNOWN = (
     ),
     ("older_checkpoint_loads", "which are left out", "still has those settings"),
     ("crops_its_frames", "DID NOT RAISE", "lacks crop_seq_to_multiple"),
+    (
+        "",
+        "Checkpointing is not compatible with .grad",
+        "allows no gnorm_<term> with checkpointed layers",
+    ),
+    ("meets_every_fault", "raise failures.pop", "reports a full disk in torch's words"),
+    ("", "KeyError: 'criterion'", "stores no entry for a criterion without weights"),
     ("from_before_hydra", "KeyError: 'epoch'", "lacks that fault"),
     ("general_terms.*distill", "distill_kl", "lets the teacher draw from the masks' stream"),
     (r"test_pre_training\[\w+-2-4", "not equal", "starts its workers anew in each epoch"),
