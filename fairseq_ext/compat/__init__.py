@@ -110,6 +110,7 @@ REPAIRS = (
     Repair("hydra-presets", ("hydra._internal.hydra",), presets.offer_presets),
     Repair("hydra-criterions", ("fairseq.dataclass.initialize",), presets.register_before_use),
     Repair("older-user-dir", ("fairseq.utils",), older.accept_imported_user_dir),
+    Repair("older-wav2vec", ("fairseq.models.wav2vec.wav2vec2",), older.keep_convolved_input),
     Repair("own-user-dir", ("fairseq.options",), presets.register_before_parsing),
     Repair("spawned-criterions", ("fairseq.criterions",), presets.register_before_building),
     Repair("criterion-names", ("fairseq.tasks", "fairseq.models"), presets.answer_to_both_names),

@@ -54,6 +54,26 @@ def accept_imported_user_dir(module: ModuleType) -> bool:
     return True
 
 
+def _copy_input(_layer: Any, inputs: tuple[Any, ...]) -> Any:
+    return inputs[0].clone()
+
+
+def keep_convolved_input(module: ModuleType) -> bool:
+    """wav2vec 2.0 adds its positions in place, to the input that their convolution has saved."""
+    encoder = module.TransformerEncoder
+    if not source_has(encoder, "x += x_conv"):
+        return False
+    init = encoder.__init__
+
+    @wraps(init)
+    def init_with_copy(self: Any, *args: Any, **options: Any) -> None:
+        init(self, *args, **options)
+        self.pos_conv.register_forward_pre_hook(_copy_input)
+
+    encoder.__init__ = init_with_copy
+    return True
+
+
 def _folder() -> str:
     return next(iter(getattr(sys.modules.get("fairseq"), "__path__", ())), "")
 
@@ -68,7 +88,7 @@ def refuse_if_too_old() -> None:
     if is_too_old():
         raise ImportError(
             f"the fairseq in {_folder()} is too old for fairseq-ext's criterions, which need a "
-            "copy from February 2021 or later; its own criterions still train"
+            "copy from February 2021 or later"
         )
 
 
@@ -132,6 +152,11 @@ def stored_config(settings: dict[str, Any]) -> Any:
 
     load = importlib.import_module("fairseq.checkpoint_utils").load_checkpoint_to_cpu
     return settings if source_has(load, "OmegaConf.create") else OmegaConf.create(settings)
+
+
+def features_of(result: Any) -> Any:
+    """From wav2vec 2.0's `extract_features`, which at first returned nothing else."""
+    return result[0] if isinstance(result, tuple) else result
 
 
 def is_fsdp(trainer: Any) -> bool:

@@ -78,6 +78,26 @@ def test_a_user_dir_that_is_imported_already_is_accepted(tmp_path):
         module.import_user_module(Namespace(user_dir=str(tmp_path / "fairseq_ext")))
 
 
+class AddsInPlace(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.pos_conv = torch.nn.Conv1d(2, 2, 1)
+
+    def forward(self, x):
+        x_conv = self.pos_conv(x)
+        x += x_conv
+        return x.sum()
+
+
+def test_positions_that_are_added_in_place_have_a_gradient():
+    """The repair "older-wav2vec"."""
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        AddsInPlace()(torch.ones(2, 3)).backward()
+    assert older.keep_convolved_input(SimpleNamespace(TransformerEncoder=AddsInPlace))
+    (model := AddsInPlace())(torch.ones(2, 3)).backward()
+    assert model.pos_conv.weight.grad.unique().tolist() == [3]
+
+
 def test_a_second_task_does_not_get_the_first_ones_dictionary():
     class Shared(fairseq_task.StatefulContainer):
         _state, _factories = {}, {}

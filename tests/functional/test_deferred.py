@@ -103,6 +103,7 @@ KEEPING = {
     "detach": lambda x, *_: x.detach(),
     "data": lambda x, *_: x.data,
     "log_softmax": lambda x, *_: F.log_softmax(x, dim=-1),
+    "log-probabilities times 1": lambda x, *_: F.log_softmax(x, dim=-1) * 1,
 }
 CHANGING = {
     "bias": lambda x, bias, _: bias + x,

@@ -26,6 +26,7 @@ def write_encoder(data, kind, path):
     history = {"criterion_name": "", "optimizer_name": "", "lr_scheduler_state": {}}
     state = {
         "cfg": stored_config(OmegaConf.to_container(cfg, resolve=True, enum_to_str=True)),
+        "args": None,
         "model": model.state_dict(),
         "task_state": getattr(task, "state_dict", dict)(),
         "optimizer_history": [{**history, "num_updates": 0}],

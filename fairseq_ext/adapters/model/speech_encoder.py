@@ -11,6 +11,7 @@ import torch
 from fairseq.models.wav2vec.wav2vec2 import TransformerEncoder
 from torch import Tensor
 
+from ...compat.older import features_of
 from .wrappers import replaced, uncompiled
 
 KEPT_LAYERS = "fairseq_ext_layers"
@@ -80,7 +81,7 @@ def reading_layers(model: Any, numbers: Sequence[int], states: list[Tensor]) -> 
     def extract_and_read(*args: Any, **kwargs: Any) -> Any:
         inputs.clear()
         result = extract_features(*args, **kwargs)
-        last = result[0].transpose(0, 1)
+        last = features_of(result).transpose(0, 1)
         found = (next((x for at, x in inputs.items() if at >= n), last) for n in numbers)
         # The layers may have been given a padded length.
         own = [state[: len(last)] for state in found]

@@ -197,6 +197,9 @@ def _scale(apply: Any, in_place: bool, x: Any, other: Any) -> Result | None:
         x, other = other, x
     if isinstance(other, Tensor) and other.numel() != 1:
         return None
+    # OFA multiplies log-probabilities by a confidence, which is usually this.
+    if isinstance(x, Operand) and isinstance(other, int | float) and other == 1 and not in_place:
+        return _copy(x)
 
     def change(linear: Linear) -> Linear:
         features = apply(linear.features, _flat(other)).to(linear.features.dtype)
