@@ -98,6 +98,12 @@ def _explain(name: object, error: Exception) -> str | None:
             f"{name} was saved with pickle protocol 4 or later, which torch's restricted unpickler "
             "cannot read. Have it saved again with torch.save's default protocol."
         )
+    if "not in the zipfile format" in text:
+        return (
+            f"{name} is truncated, damaged or not a PyTorch checkpoint, or else it has the format "
+            "from before PyTorch 1.6, which this torch cannot load safely. To convert that, run "
+            "`fairseq-ext average FILE --output NEW` with torch 2.13."
+        )
     if "TorchScript" in text:
         return f"{name} is a TorchScript archive; give the checkpoint that it was made from."
     if isinstance(error, _PARSING_ERRORS) or re.search(_DAMAGE, text):

@@ -114,3 +114,12 @@ def test_what_is_no_checkpoint_is_called_what_it_is(data, tables, tmp_path, cont
         predict(path, tables / "test.csv", tmp_path / "out.tsv")
     with pytest.raises(ValueError, match=message):
         build(data, f"{TRANSFORMER} --criterion fused_distillation --teacher-path {path}")
+
+
+def test_a_torch_that_refuses_the_older_format_gets_the_way_out(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise UnpicklingError("Cannot use it with a checkpoint that is not in the zipfile format")
+
+    monkeypatch.setattr(torch, "load", refuse)
+    with pytest.raises(UnpicklingError, match=r"before PyTorch 1\.6.*fairseq-ext average"):
+        safe_load(tmp_path / "old.pt")

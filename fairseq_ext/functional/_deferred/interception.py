@@ -115,7 +115,7 @@ def _plain_for_functions() -> Iterator[None]:
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
         if not cls.__module__.startswith(str(__package__)):
             args = tuple(built(x, cls.__name__) for x in args)
-        return own.__func__(cls, *args, **kwargs)
+        return own.__get__(None, cls)(*args, **kwargs)
 
     Function.apply = classmethod(apply)  # type: ignore[assignment, method-assign]
     try:
