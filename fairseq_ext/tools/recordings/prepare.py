@@ -6,7 +6,7 @@ import os
 import random
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -81,9 +81,8 @@ def _utterances(
 
 def _named(left_out: Sequence[LeftOut]) -> str:
     more = len(left_out) - _MOST_NAMED
-    return "".join(f"\n  {x}" for x in left_out[:_MOST_NAMED]) + f"\n  and {more:,} more" * (
-        more > 0
-    )
+    lines = [*left_out[:_MOST_NAMED], *[f"and {more:,} more"] * (more > 0)]
+    return "".join(f"\n  {line}" for line in lines)
 
 
 def _hold_out(train: list[Utterance], table: Path) -> dict[str, list[Utterance]]:
@@ -97,7 +96,7 @@ def _hold_out(train: list[Utterance], table: Path) -> dict[str, list[Utterance]]
     }
 
 
-def _write_lines(path: Path, lines: Iterator[str] | Sequence[str]) -> None:
+def _write_lines(path: Path, lines: Iterable[str]) -> None:
     with path.open("w", encoding="utf-8", errors="surrogateescape", newline="\n") as file:
         file.writelines(f"{line}\n" for line in lines)
 
@@ -132,9 +131,7 @@ def _account(start: Start, spelling: Spelling, splits: Mapping[str, list[Utteran
         "Audio": f"{converted:,} converted to one channel at {start.rate} Hz, "
         f"{len(utterances) - converted:,} used where they are",
         "Case": case + ", as the model's letters are" * bool(start.letters),
-        "Punctuation": f"removed {_listed(spelling.removed)}"
-        if spelling.removed
-        else "none removed",
+        "Punctuation": f"removed {_listed(spelling.removed) or 'none'}",
         "Letters": head,
         "Kept, but better spelled out": _listed(unspoken),
         "Not in training, so never written": _listed(unseen),
