@@ -108,7 +108,7 @@ def write_in_step(module: ModuleType) -> bool:
 
     @wraps(start)
     def start_and_wait(cfg: Any, *args: Any, **options: Any) -> Any:
-        settings = getattr(cfg, "checkpoint", None)
+        settings: Any = getattr(cfg, "checkpoint", None)
         if getattr(settings, "write_checkpoints_asynchronously", False):
             settings.write_checkpoints_asynchronously = False
             logging.getLogger("fairseq_ext").warning(
