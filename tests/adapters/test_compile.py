@@ -28,6 +28,7 @@ def decoder_alone(model, **how):
 @pytest.mark.parametrize(
     ("compile_model", "flags"), [(whole, R3F), (in_place, FUSED), (decoder_alone, FUSED)]
 )
+@pytest.mark.sampled("whole")
 def test_one_batch(data, caplog, compile_model, flags):
     torch.compiler.reset()
     _, model, criterion, sample = build(data, f"{TRANSFORMER} {flags}")

@@ -12,6 +12,7 @@ from benchmarks.contenders import SMOOTHING, Problem, step_of
 from benchmarks.counter import count
 from benchmarks.counts import LARGE, ODD, USUAL
 from benchmarks.instructions import A100, H100, Loop, count_loop
+from tests.support.commands import NO_CASE
 from tests.support.references import INTERPRETED
 
 cost_of = cache(counts.cost_of)
@@ -90,6 +91,7 @@ def test_the_cost_of_a_head(head, problem, backend, products, most_bytes, speed,
 
 @pytest.mark.slow
 @with_kernels
+@pytest.mark.sampled(NO_CASE)
 def test_the_cost_of_ctc():
     stock, _, ours = counts.ctc_costs().values()
     assert stock.modelled_seconds / ours.modelled_seconds >= 1.5

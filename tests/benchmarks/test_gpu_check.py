@@ -10,6 +10,7 @@ from benchmarks.gpu_check import bundle, parity, timing, training
 from benchmarks.gpu_check.report import Report
 from benchmarks.report import OURS
 from fairseq_ext.functional._triton import launchers
+from tests.support.commands import NO_CASE
 from tests.support.processes import assert_success, launch
 from tests.support.references import INTERPRETED
 
@@ -21,6 +22,7 @@ def report(tmp_path):
     return Report(tmp_path, seconds=500)
 
 
+@pytest.mark.sampled(NO_CASE)
 def test_the_rehearsal_writes_every_table(tmp_path):
     flags = ["--rehearse", "--no-peers", "--no-training", "--output", str(tmp_path)]
     assert_success(launch(gpu_check.main, flags))

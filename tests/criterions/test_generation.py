@@ -48,7 +48,7 @@ def scores(hypotheses, references, suffix=""):
 
 
 @pytest.mark.parametrize("task", TASKS)
-@pytest.mark.sampled("round|prefix|mbart")
+@pytest.mark.sampled("round")
 def test_two_ranks_log_what_sacrebleu_gives_for_generates_output(translations, tmp_path, task):
     folder, model = TASKS[task]
     data, multilingual = translations / folder, "--lang-pairs" in model

@@ -164,7 +164,7 @@ def test_candidates_have_their_references_tags(translations, task):
     ],
     ids=["translation", "round-robin", "checkpointed", "speech"],
 )
-@pytest.mark.sampled("translation|round")
+@pytest.mark.sampled("translation")
 def test_two_ranks_that_resume_equal_one_process(translations, tmp_path, task, flags):
     folder, model = TASKS[task]
     fit = partial(train, translations / folder, model=model)

@@ -263,6 +263,7 @@ def fit(data, folder, name, criterion, flags, **how):
 
 
 @both
+@pytest.mark.sampled("hubert")
 def test_a_running_job_switches_either_way(data, tmp_path, name):
     for updates in (2, 5, 8):  # in mid-epoch, where the meters are restored too
         stock = fit(data, tmp_path / "stock", name, name, f"--max-update {updates}", user_dir=None)

@@ -7,7 +7,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fairseq_ext.criterions._monitor import _slowest_rank
-from tests.support.commands import ROOT, TRANSFORMER, train
+from tests.support.commands import NO_CASE, ROOT, TRANSFORMER, train
 from tests.support.models import build
 from tests.support.pool import on_ranks
 from tests.support.references import Operations
@@ -39,6 +39,7 @@ def test_windows_are_right_and_survive_a_resume(data, tmp_path, ranks, stop):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled(NO_CASE)
 def test_peak_memory_is_not_that_of_the_program_that_started_the_run():
     script = (
         "from fairseq_ext.adapters.trainer import peak_gigabytes as peak;"

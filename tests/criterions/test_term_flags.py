@@ -177,6 +177,7 @@ def test_subtracting_the_targets_entropy_follows_the_share_of_each_view(data, te
 
 
 @pytest.mark.parametrize("name", ["sentence_prediction_r3f", "contrastive", "fused_ctc"])
+@pytest.mark.sampled("fused_ctc")
 def test_the_back_end_can_be_chosen(job, tmp_path, name):
     flags = "--max-update 1 --no-save --disable-validation"
     for backend in ("torch", "triton"):

@@ -240,6 +240,7 @@ def flat_gradient(loss, model):
 
 @pytest.mark.parametrize("terms", SUBSETS)
 @pytest.mark.parametrize("likelihood", LIKELIHOODS)
+@pytest.mark.sampled("smoothed|-none|r3f,rdrop,distill,model")
 def test_fused_and_on_the_logits_path(prepared, likelihood, terms, caplog):
     case = Case(prepared, likelihood, terms)
     case.check()

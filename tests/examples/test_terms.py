@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fairseq_ext.testing import check_criterion
-from tests.support.commands import ROOT
+from tests.support.commands import NO_CASE, ROOT
 from tests.support.references import token_losses
 
 
@@ -64,6 +64,7 @@ def test_it_keeps_every_rule(example, criterion, reference, options):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled(NO_CASE)
 def test_a_term_reaches_the_ranks_of_check_criterion():
     folder = ROOT / "examples/unlikelihood"
     check_criterion("fused_cross_entropy", "--loss-terms unlikelihood", user_dir=folder, ranks=2)

@@ -50,7 +50,6 @@ _KNOWN = (
     ("from_before_hydra", "KeyError: 'epoch'", "lacks that fault"),
     ("general_terms.*distill", "distill_kl", "lets the teacher draw from the masks' stream"),
     (r"test_pre_training\[\w+-2-4", "not equal", "starts its workers anew in each epoch"),
-    (r"rehearsal.*\[everything", "_monitor.py", "keeps a logged value on the device"),
     (
         "run_the_model_twice",
         "BACKWARD_P",

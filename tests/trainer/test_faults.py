@@ -14,6 +14,7 @@ from fairseq_ext.compat import SWITCH, presets
 from tests.support import commands, faults
 from tests.support.catalogue import JOBS, SCRIPTED
 from tests.support.commands import (
+    NO_CASE,
     ON_MAIN,
     ROOT,
     TORCHRUN,
@@ -50,9 +51,9 @@ def test_the_catalogue_is_whole():
     assert sorted(JOBS) == sorted(presets.CRITERIONS) == OURS
 
 
-@pytest.mark.sampled("cross_entropy_r3f|contrastive")
 @pytest.mark.parametrize("criterion", JOBS)
 @resumes_exactly
+@pytest.mark.sampled("cross_entropy_r3f")
 def test_a_run_that_meets_every_fault_ends_where_an_unbroken_one_does(job, tmp_path, criterion):
     flags = "--max-update 7 --save-interval-updates 1 --keep-interval-updates 1 --dropout 0.1"
     flags = flags.removesuffix("--dropout 0.1" * (criterion == "weighted_model_loss"))
@@ -216,8 +217,8 @@ def test_a_checkpoint_is_finished_when_another_rank_fails_meanwhile(job, tmp_pat
     assert job(R3F, tmp_path, flags, **TWO).column("num_updates") == [2, 3]
 
 
-@pytest.mark.sampled("spawn")
 @pytest.mark.parametrize("launcher", ["spawn", "torchrun"])
+@pytest.mark.sampled(NO_CASE)
 def test_a_launcher_ends_every_rank_with_the_traceback_and_the_run_resumes(
     data, tmp_path, launcher
 ):

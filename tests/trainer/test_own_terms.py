@@ -15,6 +15,7 @@ from tests.criterions.test_ranks import assert_same_run
 from tests.criterions.test_terms import flat_gradient
 from tests.support import faults
 from tests.support.commands import (
+    NO_CASE,
     TRAINING,
     TRANSFORMER,
     assert_same_weights,
@@ -179,6 +180,7 @@ def test_a_weight_for_a_term_that_is_not_named_is_refused(data, tmp_path):
     assert "--loss-weights would do nothing, since r3f is not in --loss-terms" in log
 
 
+@pytest.mark.sampled(NO_CASE)
 def test_a_fresh_process_then_validation(data, tmp_path):
     flags = "--criterion own_power --power 1.5 --loss-terms margin --margin-size 3 --max-update 2"
     command = f"fairseq-train {data} --user-dir {OWN_TERMS} {TRAINING} {TRANSFORMER} {flags}"
@@ -190,6 +192,7 @@ def test_a_fresh_process_then_validation(data, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["fused_label_smoothed_cross_entropy", "own_power"])
+@pytest.mark.sampled("own_power")
 def test_under_hydra_in_a_fresh_process(data, tmp_path, name):
     command = (
         f"fairseq-hydra-train "

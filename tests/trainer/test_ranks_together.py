@@ -55,7 +55,7 @@ def fit(data, folder, precision, backend, faults_of=None, **how):
 @pytest.mark.parametrize("backend", OUT_OF_MEMORY)
 @pytest.mark.parametrize("precision", PRECISIONS)
 @resumes_exactly
-@pytest.mark.sampled("fp16-legacy|efficient-pytorch|amp-legacy|amp-fully")
+@pytest.mark.sampled("fp16-legacy|amp-fully")
 def test_all_ranks_end_where_an_unbroken_run_does(data, tmp_path, precision, backend):
     unbroken = fit(data, tmp_path / "unbroken", precision, backend)
     if backend == "fully_sharded":

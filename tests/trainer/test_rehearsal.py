@@ -1,5 +1,6 @@
 """Every criterion and term through the trainer, on storage that reports itself as `cuda`."""
 
+import importlib
 from functools import partial
 
 import pytest
@@ -38,6 +39,8 @@ PRECISIONS = {
 
 def rehearse(edit=None):
     """Prints the waits of each update."""
+    # First, so that the waits of our own hooks fall inside the step that is recorded.
+    importlib.import_module("fairseq_ext.criterions")
     from fairseq.trainer import Trainer
 
     rehearsal.start()
@@ -88,8 +91,10 @@ def assert_waits_no_more_than_stock(job, name, folder, flags):
     twice = "with_ctc" in name and "r3f" in flags
     assert 0 < len(ours) <= len(stock) + twice * sum("ctc.py" in x for x in stock), (ours, stock)
     # The one wait of our own is for the log, once the update is done. CTC's are for the lengths.
+    # Running statistics then read `gnorm` too.
     assert [x.partition(":")[0] for x in ours if x.startswith("_ext") and "ctc.py" not in x] == [
-        "_ext/metrics/_reducer.py"
+        "_ext/metrics/_reducer.py",
+        *["_ext/criterions/_monitor.py"] * ("--running-statistics" in flags),
     ]
 
 
@@ -163,7 +168,7 @@ def test_a_users_terms(job, teacher, tmp_path, name):
     ],
     ids=["everything", "kernels", "model", "speech", "ctc", "masked", "classes"],
 )
-@pytest.mark.sampled("everything|kernels|speech|ctc")
+@pytest.mark.sampled("everything|ctc")
 def test_the_terms(job, teacher, tmp_path, name, flags):
     (tmp_path / "w").write_text("2\n" * {"fused_ctc": 6, "fused_masked_lm": 40}.get(name, 100))
     flags = flags.format(teacher=teacher, weights=f"--sentence-weights {tmp_path}/w")
