@@ -18,6 +18,7 @@ from tests.support.commands import (
     DECODER,
     ENCODER,
     NO_CASE,
+    ON_MAIN,
     ROOT,
     TRAINING,
     TRANSFORMER,
@@ -117,6 +118,8 @@ def assert_same_run(ours, theirs, tolerance=2e-5):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.sampled("transformer|fconv|joint|cmlm|adaptive|hubert")
 def test_fairseqs_criterions_against_themselves(data, tables, recogniser, tmp_path, case):
+    if ON_MAIN and case in ("hubert", "wav2vec"):
+        pytest.skip("no run repeats its masks there")
     name, model, said = CASES[case]
     model = model or recogniser("wav2vec", "big")
     folder = tables / "data" if case == "classes" else folder_for(data, model)

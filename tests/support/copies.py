@@ -47,6 +47,7 @@ _KNOWN = (
     ),
     ("meets_every_fault", "raise failures.pop", "reports a full disk in torch's words"),
     ("", "KeyError: 'criterion'", "stores no entry for a criterion without weights"),
+    ("decodes_with_a_language_model", "without..kenlm-decoder", "has `examples` beside it"),
     ("from_before_hydra", "KeyError: 'epoch'", "lacks that fault"),
     ("general_terms.*distill", "distill_kl", "lets the teacher draw from the masks' stream"),
     (r"test_pre_training\[\w+-2-4", "not equal", "starts its workers anew in each epoch"),

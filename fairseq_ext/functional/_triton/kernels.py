@@ -87,6 +87,7 @@ def measure_softmax(
 def _teachers(
     row: tl.tensor,
     max_t: tl.tensor,
+    sum_t: tl.tensor,
     maxima: tl.tensor,
     sums: tl.tensor,
     columns: tl.tensor,
@@ -100,7 +101,7 @@ def _teachers(
     for number in tl.static_range(1, TEACHERS):
         step = number * height.to(tl.int64)
         shifted = load(row + step * length, columns, length) - tl.load(maxima + step)
-        other = tl.fma(shifted, rate, log2(tl.load(sums)) - log2(tl.load(sums + step)))
+        other = tl.fma(shifted, rate, log2(sum_t) - log2(tl.load(sums + step)))
         # In logarithms, since the reverse KL reads those of probabilities that underflow.
         total = tl.maximum(total, other) + log2(1 + tl.exp2(-tl.abs(gap(total, other))))
     if TEACHERS > 1:
@@ -185,7 +186,9 @@ def measure_divergences(
             mean_gap += tl.sum(p * d, 1)
             excess += tl.sum(p - q, 1)
         if TEACHERS > 0:
-            theirs = _teachers(row_t, max_t, maxima, sums, columns, length, height, rate, TEACHERS)
+            theirs = _teachers(
+                row_t, max_t, sum_t, maxima, sums, columns, length, height, rate, TEACHERS
+            )
             if DIVERGENCE == "forward":
                 t, gaps = tl.exp2(theirs), gap(theirs, shifted_a * rate)
                 if SCORED == 2:
@@ -336,7 +339,9 @@ def write_gradient(
         else:
             gradient_a = p * factor_a - wanted_a
         if TEACHERS > 0:
-            theirs = _teachers(row_t, max_t, maxima, sums, columns, length, height, rate, TEACHERS)
+            theirs = _teachers(
+                row_t, max_t, sum_t, maxima, sums, columns, length, height, rate, TEACHERS
+            )
             pull_a = _pull(shifted_a, p, soft_a, ratio_a, theirs, sum_t, rate, DIVERGENCE, SOFT)
             gradient_a = tl.fma(pull_a, pull, gradient_a)
             if SCORED == 2:
