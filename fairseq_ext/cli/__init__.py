@@ -8,14 +8,14 @@ import logging
 import signal
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
+from ..compat.presets import PACKAGE
 from ..files import InputError
 from . import classification, conversion, doctor, scoring, scripts, transcription
 
 
 def _print_user_dir(_: argparse.Namespace) -> None:
-    print(Path(__file__).parent.parent)
+    print(PACKAGE)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

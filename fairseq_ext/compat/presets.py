@@ -13,7 +13,7 @@ from typing import Any
 from .older import ctc_task
 
 PREFIX = "fused_"
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _REGISTRY = "fairseq_ext.criterions._registry"
 # Listed here so that a job with any other criterion imports nothing of ours.
 CRITERIONS = (
@@ -40,7 +40,7 @@ def register_user_dir(_: ModuleType) -> None:
 
     # Forks use omegaconf 2.1 or later, which warns about the older method.
     register = getattr(OmegaConf, "register_new_resolver", None) or OmegaConf.register_resolver
-    register("fairseq_ext", lambda key: {"user_dir": lambda: _PACKAGE, "ctc_task": ctc_task}[key]())
+    register("fairseq_ext", lambda key: {"user_dir": lambda: PACKAGE, "ctc_task": ctc_task}[key]())
 
 
 def offer_presets(module: ModuleType) -> bool:
@@ -52,7 +52,7 @@ def offer_presets(module: ModuleType) -> bool:
     @wraps(create)
     def create_with_presets(cls: type, task_name: str, *args: Any, **options: Any) -> Any:
         if task_name == "hydra_train" and (search := options.get("config_search_path")):
-            folder = f"file://{os.path.join(_PACKAGE, 'presets')}"
+            folder = f"file://{os.path.join(PACKAGE, 'presets')}"
             search.prepend("fairseq-ext", folder, SearchPathQuery(provider="schema"))
         return create(cls, task_name, *args, **options)
 

@@ -1,6 +1,6 @@
 """The commands that `prepare` and `import-hf` print."""
 
-from pathlib import Path
+from ..compat.presets import PACKAGE
 
-USER_DIR = ("--user-dir", str(Path(__file__).parents[1]))
+USER_DIR = ("--user-dir", PACKAGE)
 NEXT_LINE = " \\\n    "

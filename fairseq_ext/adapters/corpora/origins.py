@@ -55,6 +55,12 @@ def _inner(dataset: Any, wanted: Callable[[Any], bool]) -> Any:
     return dataset
 
 
+def _without_lone_concat(dataset: Any) -> Any:
+    """An older copy of fairseq joins even a single speech corpus."""
+    is_lone = isinstance(dataset, ConcatDataset) and list(dataset.sample_ratios) == [1]
+    return dataset.datasets[0] if is_lone else dataset
+
+
 def is_multilingual(task: Any) -> bool:
     return bool(_MULTILINGUAL.intersection(class_names_of(task)))
 
@@ -91,7 +97,7 @@ def shards_of(split: str, dataset: Any) -> Shards | None:
 
 def kept_lines(dataset: Any) -> tuple[int, np.ndarray | None] | None:
     """How many lines a dataset of one file had and, if it left some out, those that it kept."""
-    if isinstance(dataset, ConcatDataset) and list(dataset.sample_ratios) != [1]:
+    if isinstance(_without_lone_concat(dataset), ConcatDataset):
         return None
     audio = _inner(dataset, lambda part: hasattr(part, "skipped_indices"))
     if audio is None or not audio.skipped_indices:
@@ -120,9 +126,7 @@ def pair_lines(split: str, pairs: Iterable[Any]) -> PairLines | None:
 
 def audio_of(dataset: Any) -> Any:
     """The dataset that has the files, inside those that add labels."""
-    if isinstance(dataset, ConcatDataset) and list(dataset.sample_ratios) == [1]:
-        dataset = dataset.datasets[0]
-    return _inner(dataset, lambda part: not hasattr(part, "dataset"))
+    return _inner(_without_lone_concat(dataset), lambda part: not hasattr(part, "dataset"))
 
 
 def file_name(dataset: Any, index: int) -> str | None:

@@ -31,14 +31,13 @@ class ClassNames(list[str]):
 
 def class_names(task: Any) -> ClassNames:
     """In the order of the logits. A class that the data lacks is named by its index."""
-    names = read_manifest(Path(settings_of(task).data), "data").get("labels")
+    cfg = settings_of(task)
+    names = read_manifest(Path(cfg.data), "data").get("labels")
     if names is None:
         dictionary = task.label_dictionary
         symbols = dictionary.symbols[dictionary.nspecial :]
         names = [s for s in symbols if s != "<mask>" and not s.startswith("madeupword")]
-    classes = settings_of(task).num_classes
+    classes = cfg.num_classes
     if len(names) > classes:
-        raise InputError(
-            f"--num-classes is {classes}, but {settings_of(task).data} has {len(names)} labels"
-        )
+        raise InputError(f"--num-classes is {classes}, but {cfg.data} has {len(names)} labels")
     return ClassNames([*names, *(f"<class {index}>" for index in range(len(names), classes))])

@@ -35,11 +35,8 @@ class Classifier:
                 "--task sentence_prediction first (`fairseq-ext prepare` prints the command)"
             )
         cfg, task, data = trained.cfg, trained.task, trained.data
-        self._dictionary, self._cfg, self._device = (
-            task.source_dictionary,
-            settings_of(task),
-            device,
-        )
+        self._dictionary, self._device = task.source_dictionary, device
+        self._cfg = settings_of(task)
         self.manifest = read_manifest(data, "data")
         self.texts_per_row = 2 if (data / "input1").is_dir() else 1
         self.labels = None if self._cfg.regression_target else class_names(task)

@@ -109,10 +109,8 @@ def export_hf(
         settings = {**_settings(trained, family, head), **(_labels(task) if head else {})}
         manifest = read_manifest(trained.data, "data") or read_manifest(trained.data, "seq2seq")
         if head:
-            openers, limit = (
-                (settings_of(task).init_token, settings_of(task).separator_token),
-                settings_of(task).max_positions,
-            )
+            cfg = settings_of(task)
+            openers, limit = (cfg.init_token, cfg.separator_token), cfg.max_positions
         else:
             # fairseq's own summarisation recipe has no <s>.
             stock = hasattr(task, "src_dict") and not manifest
