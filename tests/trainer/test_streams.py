@@ -25,6 +25,10 @@ PRETRAINING = {
     "wav2vec": (WAV2VEC, f"{CROPPED} --criterion fused_wav2vec --infonce"),
     "hubert": (HUBERT, f"{CROPPED} --criterion fused_hubert --random-crop"),
 }
+DENOISING = (
+    f"--task denoising --arch bart_base {ENCODER} {DECODER} --sample-break-mode eos "
+    "--mask 0.3 --mask-length span-poisson --replace-length 1 --rotate 0.3"
+)
 
 
 def assert_resumes(fit, tmp_path, stop, end=8):
@@ -70,9 +74,7 @@ def test_fine_tuning_in_fp16_on_two_ranks(data, recogniser, tmp_path):
 @pytest.mark.sampled("specaugment-1|denoising-0")
 def test_other_loaders_that_draw(data, tmp_path, task, workers):
     if task == "denoising":
-        source = data / "lm"
-        model = f"--task denoising --arch bart_base {ENCODER} {DECODER} --sample-break-mode eos "
-        model += "--mask 0.3 --mask-length span-poisson --replace-length 1 --rotate 0.3"
+        source, model = data / "lm", DENOISING
     else:
         source, model = shutil.copytree(data / "speech", tmp_path / "speech"), SPEECH
         with (source / "config.yaml").open("a") as config:
@@ -84,6 +86,16 @@ def test_other_loaders_that_draw(data, tmp_path, task, workers):
         return train(source, folder, flags, model=model, **how)
 
     assert_resumes(fit, tmp_path, 2, end=7)
+
+
+def test_a_worker_that_has_given_no_batch_yet(data, tmp_path):
+    """Data in several folders gets new workers in each epoch, here of five updates."""
+
+    def fit(folder, more, **how):
+        flags = f"--criterion fused_cross_entropy --num-workers 2 {more}"
+        return train(f"{data}/lm:{data}/lm", folder, flags, model=DENOISING, **how)
+
+    assert_resumes(fit, tmp_path, 6)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -112,7 +112,7 @@ class Streams:
 
     def __init__(self) -> None:
         self._followed: bool | None = None
-        self._after_update = b""
+        self._after_update = self._before_epoch = b""
         self._workers: dict[int, bytes] = {}
         self._stored: bytes | None = None
         self._in_mid_epoch = False
@@ -137,6 +137,9 @@ class Streams:
             self._workers.clear()  # this epoch has new ones
         if first and self._workers and batches.num_workers:
             _resume_workers(batches, self._workers)
+        if self._in_mid_epoch and self._stored:
+            _restore(self._stored)  # the workers may start before the epoch does
+        self._before_epoch = _capture()
         return batches
 
     def begin(self) -> None:
@@ -157,6 +160,10 @@ class Streams:
         if not self._after_update:
             return []
         own = _capture() if _validation_was_due(trainer, batches) else self._after_update
+        if batches.num_workers and not batches.end_of_epoch():
+            # The next update seeds torch anew. Until then its stream only seeds the workers, and
+            # one that has given no batch yet must get the seed that it had.
+            own = own[: _NUMPY.size] + self._before_epoch[_NUMPY.size :]
         ranks: list[Any] = [(own, self._workers)] * trainer.data_parallel_world_size
         if len(ranks) > 1:
             dist.all_gather_object(ranks, ranks[0], trainer.data_parallel_process_group)
