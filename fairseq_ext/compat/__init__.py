@@ -59,6 +59,7 @@ REPAIRS = (
     Repair("numpy-offsets", ("fairseq.data.indexed_dataset",), numpy_2.widen_offsets),
     Repair("prefetch-at-exit", ("fairseq.data.iterators",), loading.end_prefetching_at_exit),
     Repair("remainder-resume", ("fairseq.data.iterators",), loading.resume_before_remainder),
+    Repair("stale-loader", ("fairseq.trainer",), loading.renew_stale_loader),
     Repair("long-lines", ("fairseq.data.token_block_dataset",), loading.widen_block_sizes),
     Repair("cached-data", ("fairseq.data.indexed_dataset",), loading.read_before_prefetch),
     Repair("whole-words", ("fairseq.tasks.masked_lm",), loading.mask_whole_words),
