@@ -16,6 +16,7 @@ from typing import NamedTuple
 from . import (
     checkpoints,
     distributed,
+    epochs,
     git_main,
     half_precision,
     hydra,
@@ -59,7 +60,8 @@ REPAIRS = (
     Repair("numpy-offsets", ("fairseq.data.indexed_dataset",), numpy_2.widen_offsets),
     Repair("prefetch-at-exit", ("fairseq.data.iterators",), loading.end_prefetching_at_exit),
     Repair("remainder-resume", ("fairseq.data.iterators",), loading.resume_before_remainder),
-    Repair("stale-loader", ("fairseq.trainer",), loading.renew_stale_loader),
+    Repair("stale-loader", ("fairseq.trainer",), epochs.renew_stale_loader),
+    Repair("racing-masks", ("fairseq.trainer",), epochs.draw_in_one_thread),
     Repair("long-lines", ("fairseq.data.token_block_dataset",), loading.widen_block_sizes),
     Repair("cached-data", ("fairseq.data.indexed_dataset",), loading.read_before_prefetch),
     Repair("whole-words", ("fairseq.tasks.masked_lm",), loading.mask_whole_words),

@@ -6,7 +6,6 @@ import atexit
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import wraps
 from types import ModuleType
@@ -139,47 +138,4 @@ def resume_before_remainder(module: ModuleType) -> bool:
         return iterator and iterator.take(len(iterator) - 1)
 
     module.EpochBatchIterator._get_iterator_for_epoch = get_iterator
-    return True
-
-
-# The `set_epoch` methods that do nothing but call that of the data sets inside.
-_PASSING_ON: dict[str, Callable[[Any], Iterable[Any]]] = {
-    "EpochListening.set_epoch": lambda _: (),
-    "ListDataset.set_epoch": lambda _: (),
-    "BaseWrapperDataset.set_epoch": lambda outer: (outer.dataset,),
-    "NestedDictionaryDataset.set_epoch": lambda outer: outer.defn.values(),
-    "ConcatDataset.set_epoch": lambda outer: outer.datasets,
-    "ConcatSentencesDataset.set_epoch": lambda outer: outer.datasets,
-}
-
-
-def _depends_on_epoch(dataset: Any) -> bool:
-    if not hasattr(dataset, "set_epoch"):
-        return False
-    inside = _PASSING_ON.get(getattr(dataset.set_epoch, "__qualname__", ""))
-    return inside is None or any(map(_depends_on_epoch, inside(dataset)))
-
-
-def renew_stale_loader(module: ModuleType) -> bool:
-    """The first epoch's loader is kept, with its `shuffle` and its workers' copy of the data set.
-
-    So masks and crops stay those of that epoch, and --curriculum never ends. Starting workers takes
-    seconds, so a loader that is right for every epoch is still kept.
-    """
-    from fairseq.data.iterators import EpochBatchIterator
-
-    if not source_has(EpochBatchIterator.__init__, "reuse_dataloader"):
-        return False
-    make_batches = module.Trainer.get_train_iterator
-
-    @wraps(make_batches)
-    def get_train_iterator(self: Any, *args: Any, **options: Any) -> Any:
-        batches = make_batches(self, *args, **options)
-        if getattr(batches, "reuse_dataloader", False) and (
-            self.cfg.dataset.curriculum or _depends_on_epoch(batches.dataset)
-        ):
-            batches.reuse_dataloader = False
-        return batches
-
-    module.Trainer.get_train_iterator = get_train_iterator
     return True

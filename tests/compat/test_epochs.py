@@ -1,8 +1,11 @@
-"""fairseq keeps its first epoch's loader, which must not freeze what changes between epochs."""
+"""Masks and the order of batches change between epochs as they should, and repeatably."""
 
+import re
+import threading
 from functools import partial
 
 import pytest
+from fairseq.data import MaskTokensDataset
 from fairseq.trainer import Trainer
 
 from tests.compat.test_recipe_repairs import without
@@ -75,3 +78,20 @@ def test_workers_are_kept_where_epochs_are_alike(data, tmp_path, folder, model, 
     """Starting them takes seconds, which a short epoch would feel."""
     how = {"model": model, "user_dir": None, "prelude": [print_whether_kept]}
     assert f"kept: {kept}" in train(data / folder, tmp_path, f"{FROZEN} --max-update 1", **how).log
+
+
+def print_masking_threads():
+    get_item = MaskTokensDataset.__getitem__
+
+    def telling(dataset, index):
+        print(f"masked in <{threading.current_thread().name}>")
+        return get_item(dataset, index)
+
+    MaskTokensDataset.__getitem__ = telling
+
+
+def test_with_no_worker_no_thread_draws_masks_beside_validation(data, tmp_path):
+    """Both would seed NumPy's one stream, so that not even an unbroken run could be repeated."""
+    how = {"model": MASKED_LM, "user_dir": None, "prelude": [print_masking_threads]}
+    log = train(data / "lm", tmp_path, f"--criterion masked_lm {FROZEN}", **how).log
+    assert set(re.findall("masked in <(.*?)>", log)) == {"MainThread"}
