@@ -38,6 +38,7 @@ _KNOWN = (
         "",
         "lacks that fault",
     ),
+    ("workers_are_kept", "no attribute .reuse_dataloader", "keeps no loader"),
     ("older_checkpoint_loads", "which are left out", "still has those settings"),
     ("crops_its_frames", "DID NOT RAISE", "lacks crop_seq_to_multiple"),
     (
