@@ -5,7 +5,6 @@ import threading
 from functools import partial
 
 import pytest
-from fairseq.data import MaskTokensDataset
 from fairseq.trainer import Trainer
 
 from tests.compat.test_recipe_repairs import without
@@ -81,6 +80,8 @@ def test_workers_are_kept_where_epochs_are_alike(data, tmp_path, folder, model, 
 
 
 def print_masking_threads():
+    from fairseq.data import MaskTokensDataset  # `without` imports fairseq anew
+
     get_item = MaskTokensDataset.__getitem__
 
     def telling(dataset, index):
@@ -92,6 +93,10 @@ def print_masking_threads():
 
 def test_with_no_worker_no_thread_draws_masks_beside_validation(data, tmp_path):
     """Both would seed NumPy's one stream, so that not even an unbroken run could be repeated."""
-    how = {"model": MASKED_LM, "user_dir": None, "prelude": [print_masking_threads]}
-    log = train(data / "lm", tmp_path, f"--criterion masked_lm {FROZEN}", **how).log
-    assert set(re.findall("masked in <(.*?)>", log)) == {"MainThread"}
+
+    def threads(**how):
+        how.update(model=MASKED_LM, user_dir=None, prelude=[print_masking_threads])
+        log = train(data / "lm", tmp_path, f"--criterion masked_lm {FROZEN}", **how).log
+        return set(re.findall("masked in <(.*?)>", log))
+
+    assert threads() == {"MainThread"} < threads(**without("racing-masks"))

@@ -180,11 +180,12 @@ def test_two_ranks_that_resume_equal_one_process(translations, tmp_path, task, f
 
 def test_it_lowers_the_risk_in_half_precision(translations, tmp_path):
     folder, model = TASKS["translation"]
-    flags = f"{LEARN} --loss-terms mrt --fp16 --fp16-init-scale 1 --max-update 24 --no-save"
+    flags = f"{LEARN} --loss-terms mrt --fp16 --fp16-init-scale 1 --max-update 64 --no-save"
     flags += " --disable-validation --loss-weights mrt=1000 --term-gradients-every 8"
     result = train(translations / folder, tmp_path, flags, model=model)
     risks = [risk for risk in result.column("risk") if risk]
-    assert sum(risks[-4:]) < sum(risks[:4]) - 0.2 and "logits path" not in result.log
+    # Rounding, which differs between CPUs, changes the samples. A few batches would be too noisy.
+    assert sum(risks[-24:]) / 24 < sum(risks[:4]) / 4 - 0.05 and "logits path" not in result.log
     assert any(x.get("gnorm_mrt", 0) > 3 * x.get("gnorm_likelihood", 1e9) for x in result.records())
 
 
