@@ -93,6 +93,8 @@ class Run:
 def run(command, options, *, ranks=1, check=True, kill_at=None, prelude=(), **how):
     """Each function of `prelude` is called first, in every process."""
     words = shlex.split(options)
+    # A prelude or a variable may have to act before we are imported.
+    how["with_us"] = str(USER_DIR) in words and not prelude and not how.get("env")
     outcomes = launch(_entry_point, command, words, kill_at, prelude, ranks=ranks, **how)
     if check:
         assert_success(outcomes)

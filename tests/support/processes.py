@@ -7,17 +7,20 @@ import sys
 import tempfile
 import time
 import traceback
-from multiprocessing import connection
+from multiprocessing import connection, forkserver
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import pytest
 import torch.distributed as dist
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["torch", "torch._dynamo", "fairseq_cli.train", "pytest", "tests.support.warm"]
-)
+_SLOW = ["torch", "torch._dynamo", "fairseq_cli.train", "pytest", "tests.support.warm"]
+CONTEXT.set_forkserver_preload(_SLOW)
+# Importing us is a third of a tiny run. Stock's runs must not see us, so they have another server.
+_WITH_US = forkserver.ForkServer()
+_WITH_US.set_forkserver_preload([*_SLOW, "fairseq_ext"])
 # Set by `make test-fast`.
 skip_commands = False
 
@@ -53,13 +56,15 @@ def skip_if_fast():
         pytest.skip("starts a command")
 
 
-def launch(function, *args, ranks=1, env=None, timeout=240, die_together=False):
+def launch(function, *args, ranks=1, env=None, timeout=240, die_together=False, with_us=False):
     """Call `function` in `ranks` processes that have the variables that torchrun would set.
 
     With `die_together` the first to end takes the others along, as when a job is pre-empted.
+    With `with_us` they have imported fairseq_ext already.
     """
     skip_if_fast()
     store = rendezvous()
+    connect = (_WITH_US if with_us else forkserver).connect_to_new_process
     shared = {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": store.port,
@@ -73,7 +78,8 @@ def launch(function, *args, ranks=1, env=None, timeout=240, die_together=False):
             variables = {**(env or {}), **({**shared, "RANK": rank} if ranks > 1 else {})}
             variables = {name: str(value) for name, value in variables.items()}
             processes.append(CONTEXT.Process(target=_child, args=(function, args, variables, stem)))
-            processes[-1].start()
+            with patch.object(forkserver, "connect_to_new_process", connect):
+                processes[-1].start()
         deadline, outcomes = time.monotonic() + timeout, []
         if die_together:
             connection.wait([process.sentinel for process in processes], timeout)
