@@ -8,8 +8,8 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from fairseq_ext.compat import SWITCH
 from fairseq_ext.compat.older import ctc_task
+from tests.compat.test_recipe_repairs import without
 from tests.support.commands import NO_CASE, ON_MAIN, USER_DIR, execute, main_only, run, train
 from tests.support.models import build, parsed
 from tests.support.recognisers import fine_tuning
@@ -20,10 +20,6 @@ VALIDATE = (
     "--num-workers 0 --log-format json --distributed-backend gloo"
 )
 WORDS = ("A", "B", "C", "AB", "CA")
-
-
-def without(repair):
-    return {"env": {SWITCH: repair}, "check": False}
 
 
 def changed(checkpoint, path, change):

@@ -88,22 +88,18 @@ def test_other_loaders_that_draw(data, tmp_path, task, workers):
     assert_resumes(fit, tmp_path, 2, end=7)
 
 
-def test_the_workers_of_a_later_epoch(data, tmp_path):
-    def fit(folder, more, **how):
-        flags = f"--criterion fused_cross_entropy --num-workers 1 {more}"
-        return train(data / "lm", folder, flags, model=DENOISING, **how)
+def denoise(source, workers, folder, more, **how):
+    flags = f"--criterion fused_cross_entropy --num-workers {workers} {more}"
+    return train(source, folder, flags, model=DENOISING, **how)
 
-    assert_resumes(fit, tmp_path, 4, end=7)
+
+def test_the_workers_of_a_later_epoch(data, tmp_path):
+    assert_resumes(partial(denoise, data / "lm", 1), tmp_path, 4, end=7)
 
 
 def test_a_worker_that_has_given_no_batch_yet(data, tmp_path):
     """Data in several folders gets new workers in each epoch, here of five updates."""
-
-    def fit(folder, more, **how):
-        flags = f"--criterion fused_cross_entropy --num-workers 2 {more}"
-        return train(f"{data}/lm:{data}/lm", folder, flags, model=DENOISING, **how)
-
-    assert_resumes(fit, tmp_path, 6)
+    assert_resumes(partial(denoise, f"{data}/lm:{data}/lm", 2), tmp_path, 6)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
