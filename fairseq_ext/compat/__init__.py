@@ -11,7 +11,6 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
-from typing import NamedTuple
 
 from . import (
     checkpoints,
@@ -31,17 +30,9 @@ from . import (
     stored_configs,
     tasks,
 )
-from .imports import watcher
+from .imports import Repair, watcher
 
 SWITCH = "FAIRSEQ_EXT_NO_REPAIRS"
-
-
-class Repair(NamedTuple):
-    name: str
-    modules: tuple[str, ...]
-    apply: Callable[[ModuleType], bool]
-    """Returns whether it changed anything."""
-
 
 REPAIRS = (
     Repair("safe-checkpoints", checkpoints.LOADING_MODULES, checkpoints.load_safely),
@@ -106,10 +97,7 @@ REPAIRS = (
         ("fairseq.distributed.fully_sharded_data_parallel",),
         half_precision.halve_before_sharding,
     ),
-    Repair("hydra-plugins", ("hydra.core.plugins",), hydra.load_plugins_by_import),
-    Repair("hydra-errors", ("hydra._internal.utils",), hydra.show_real_error),
-    Repair("hydra-legacy-models", hydra.BASE_LAYERS_MODULES, hydra.default_base_layers),
-    Repair("hydra-bare-names", ("hydra._internal.config_loader_impl",), hydra.expand_bare_names),
+    *hydra.REPAIRS,
     Repair("hydra-presets", ("hydra._internal.hydra",), presets.offer_presets),
     Repair("hydra-criterions", ("fairseq.dataclass.initialize",), presets.register_before_use),
     Repair("older-user-dir", ("fairseq.utils",), older.accept_imported_user_dir),

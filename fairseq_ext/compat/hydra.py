@@ -7,7 +7,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from .imports import Overlay, source_has
+from .imports import Overlay, Repair, source_has
 
 BASE_LAYERS_MODULES = ("fairseq.trainer", "fairseq.distributed.utils")
 
@@ -88,3 +88,11 @@ def load_plugins_by_import(module: ModuleType) -> bool:
 
     vars(module)["pkgutil"] = Overlay(module.pkgutil, walk_packages=walk_packages)
     return True
+
+
+REPAIRS = (
+    Repair("hydra-plugins", ("hydra.core.plugins",), load_plugins_by_import),
+    Repair("hydra-errors", ("hydra._internal.utils",), show_real_error),
+    Repair("hydra-legacy-models", BASE_LAYERS_MODULES, default_base_layers),
+    Repair("hydra-bare-names", ("hydra._internal.config_loader_impl",), expand_bare_names),
+)

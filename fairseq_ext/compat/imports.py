@@ -7,9 +7,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 WATCHED_PACKAGES = ("fairseq", "fairseq_cli", "hydra")
+
+
+class Repair(NamedTuple):
+    name: str
+    modules: tuple[str, ...]
+    apply: Callable[[ModuleType], bool]
+    """Returns whether it changed anything."""
 
 
 def is_watched(module_name: str) -> bool:
