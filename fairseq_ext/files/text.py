@@ -19,12 +19,16 @@ MAX_ROW_CHARACTERS = 1_000_000
 _EXAMINED_BYTES = 2**23
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 # Candidates only so that they are not taken for Windows-1252. A guess among them is too unsure.
-_OTHERS = ("mac-roman", "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "cp949", "gb18030", "big5")
+_OTHERS = (
+    *("mac-roman", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp1258"),
+    *("cp866", "cp874", "koi8-r", "cp932", "euc-jp", "cp949", "gb18030", "big5"),
+)
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 _FIX = "save it as UTF-8 text, or name its encoding with --encoding"
 
 
 def _encoding_of(path: Path) -> str:
+    """UTF-8 if there is any doubt, so that reading stops at the first line that is not."""
     with path.open("rb") as file:
         found = chardet.detect(
             file.read(_EXAMINED_BYTES + 1),
@@ -33,11 +37,12 @@ def _encoding_of(path: Path) -> str:
             no_match_encoding="utf-8",
             compat_names=False,
         )["encoding"]
-    if found == "cp1252":
-        logger.warning(f"{path} is not UTF-8; reading it as Windows-1252")
-    elif found not in (None, *_UNICODE):
-        raise InputError(f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252; {_FIX}")
-    return "utf-8" if found in (None, "ascii") else str(found)
+        file.seek(0)
+        # Windows-1252 fits almost any bytes, and would garble those that are UTF-8.
+        if found == "cp1252" and all(line.decode(errors="ignore").isascii() for line in file):
+            logger.warning(f"{path} is not UTF-8; reading it as Windows-1252")
+            return "cp1252"
+    return str(found) if found in _UNICODE and found != "ascii" else "utf-8"
 
 
 class TextFile:

@@ -24,10 +24,15 @@ def test_any_usual_way_of_saving_reads_the_same(tmp_path, encoding, ending):
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [("a\nпривет\n", "cp1251"), ("a\n日本語です\n", "cp932"), ("a\nfür\n", "mac-roman")],
+    [
+        ("a\nпривет\n", "cp1251"),
+        ("a\n日本語です\n", "cp932"),
+        ("a\nfür\n", "mac-roman"),
+        ("a\nKartımı kaybettim, şimdi ne yapmalıyım, bu doğru değil\n", "cp1254"),
+    ],
 )
 def test_another_code_page_is_asked_for_not_guessed(tmp_path, text, encoding):
-    with pytest.raises(InputError, match=r"not text in UTF-8.*--encoding"):
+    with pytest.raises(InputError, match=r"line 2: .*not utf-8.*--encoding"):
         read(tmp_path, text.encode(encoding))
     assert read(tmp_path, text.encode(encoding), encoding) == text
 
@@ -35,13 +40,15 @@ def test_another_code_page_is_asked_for_not_guessed(tmp_path, text, encoding):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("é\n".encode() + "é\n".encode("cp1252"), "is not text in"),
+        ("é\n".encode() + "é\n".encode("cp1252"), "line 2: .*is not utf-8"),
+        ("I lost it at the café\n".encode() * 50 + b"it\x92s gone\n", "line 51: .*is not utf-8"),
+        (b"it\x92s gone\n" + "I lost it at the café\n".encode(), "line 1: .*is not utf-8"),
         (b"\xef\xbb\xbfa line\nand a second\0\n", "line 2: holds a NUL"),
         (gzip.compress(b"text,label\n" * 9, mtime=0), "line 1: holds a NUL, or is not utf-8"),
         ("abc".encode("utf-16")[:-1], "is cut short or is not utf-16"),
         (b"a\n" + b"x" * (MAX_ROW_CHARACTERS + 1), "line 2: longer than the limit"),
     ],
-    ids=["mixed", "nul", "gzip", "cut", "long"],
+    ids=["mixed", "stray", "stray-first", "nul", "gzip", "cut", "long"],
 )
 def test_bad_files_are_named(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
