@@ -36,7 +36,7 @@ def add_commands(commands: Any) -> None:
     add = parser.add_argument
     add("checkpoint", type=Path, metavar="CHECKPOINT")
     add("--input", type=Path, required=True, metavar="MANIFEST", help="or a folder, or one clip")
-    add("--output", type=Path, required=True, metavar="FILE", help="a TSV of path and text")
+    add("--output", type=Path, required=True, metavar="FILE", help="*.tsv, *.csv or *.jsonl")
     add("--references", type=Path, metavar="FILE", help="default: the manifest's label file")
     add(
         "--max-seconds",

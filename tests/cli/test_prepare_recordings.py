@@ -1,18 +1,21 @@
 import csv
 import shlex
 import unicodedata
+from collections import Counter
 
 import numpy as np
 import pytest
 import soundfile
 import torch
 from fairseq.checkpoint_utils import load_model_ensemble_and_task
+from fairseq.data.audio.raw_audio_dataset import FileAudioDataset
 
 from fairseq_ext.cli import main
 from fairseq_ext.tools.conversion.import_hf import import_hf
 from fairseq_ext.tools.transcription.spelling import Spelling
 from tests.support.commands import USER_DIR, run
 from tests.support.hugging_face import LETTERS, save_tiny_speech
+from tests.support.sounds import encode, mp3_of_no_stated_length
 
 SENTENCES = ["Über Bäche, ab!", 'Er sagte: "groß".', "C’est ça", "ABC – cab"]
 QUICKLY = "--cpu --num-workers 0 --max-update 1 --log-format json --log-interval 1"
@@ -170,6 +173,45 @@ def test_names_as_other_systems_write_them(prepare, tmp_path):
     assert "Left out" not in said and train_with(command).column("nsentences") == [5]
 
 
+def test_fairseqs_loader_gets_every_clip_whole(prepare, tmp_path):
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, 32000)
+    # libsndfile reads only the start of the first, and cannot tell the length of the second.
+    mp3_of_no_stated_length(tmp_path / "mp3.wav", noise[:8000], np.zeros(24000), 16000)
+    flac = bytearray(encode(tmp_path / "a.flac", noise, "flac", 16000).read_bytes())
+    flac[22:26] = bytes(4)
+    (tmp_path / "piped.flac").write_bytes(flac)
+    encode(tmp_path / "phone.m4a", noise, "aac", 16000)
+    encode(tmp_path / "browser.webm", noise, "libopus", 16000)
+    names = ["mp3.wav", "piped.flac", "phone.m4a", "browser.webm", "a.flac"]
+    table = write_table(tmp_path / "a.csv", [(name, "a") for name in names])
+    assert "8 converted" in prepare(table, "--valid", table)[1]
+    dataset = FileAudioDataset(tmp_path / "data/train.tsv", 16000)
+    lengths = [len(dataset[index]["source"]) for index in range(5)]
+    assert lengths == list(dataset.sizes) and all(32000 <= x < 34000 for x in lengths)
+
+
+def test_ljspeechs_layout(prepare, tmp_path):
+    (tmp_path / "wavs").mkdir()
+    texts = ['"Printing, he said', 'in 1.5" type,', '"Yes," and no', "IŞIK", "kır"]
+    for number in range(5):
+        soundfile.write(tmp_path / f"wavs/LJ1.{number}.wav", tone(1), 16000)
+    (tmp_path / "wavs/LJ1.0.mp3").write_text("a copy that has lost more")
+    rows = (f"LJ1.{number}|{text}|{text}\n" for number, text in enumerate(texts))
+    (table := tmp_path / "metadata.csv").write_text("".join(rows), encoding="utf-8")
+    prepare(table, "--valid", table, "--no-header", "--audio-column", 1, "--text-column", 3)
+    assert lines(tmp_path, "train.tsv")[1:] == [
+        f"{tmp_path}/wavs/LJ1.{number}.wav\t16000" for number in range(5)
+    ]
+    # The whole table shows that its I has no dot, which the fourth row alone does not.
+    assert lines(tmp_path, "train.ltr")[2:4] == ["y e s | a n d | n o |", "ı ş ı k |"]
+
+
+def test_a_turkish_name_does_not_change_an_english_corpus():
+    counts = Counter("It is in it, I think. " * 9 + "İzmir Topkapı")
+    assert Spelling("", counts).words("I İzmir Topkapı") == ["i", "izmir", "topkapı"]
+    assert Spelling("|AB", counts).words("it Topkapı") == ["IT", "TOPKAPı"]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -191,7 +233,13 @@ def test_refusals_leave_no_folder(flags, message, prepare, table, teacher):
 @pytest.mark.parametrize(
     ("letters", "text", "labels"),
     [
-        ("", "Don’t  e-mail\nİ|x", "d o n ' t | e | m a i l | i \u0307 | x |"),
+        ("", "Don’t  e-mail\nİ|x", "d o n ' t | e | m a i l | i | x |"),
+        ("", "İzmir IŞIK", "i z m i r | ı ş ı k |"),
+        ("|AB", "kır kir", "K I R | K İ R |"),
+        ("", "bog‘lari tog‘ o`zbek", "b o g ' l a r i | t o g ' | o ' z b e k |"),
+        ("", "‘it’s so’ ‚ja‘", "i t ' s | s o | j a |"),
+        ("", "col·legi 3.5 a·b", "c o l · l e g i | 3 . 5 | a | b |"),
+        ("", "ג׳ו ինչո՞ւ ΟΔΟΣ", "ג ׳ ו | ի ն չ ո ւ | ο δ ο ς |"),
         ("|AB", "don't straße", "D O N T | S T R A ß E |"),
         ("|ABß-", "a-b", "A - B |"),
         ("|aB.", "Ab. c!", "A b . | c |"),

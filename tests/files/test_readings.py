@@ -1,13 +1,15 @@
 """A file is read in one way throughout, and refused if two ways fit."""
 
 import csv
+import time
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from fairseq_ext.files import InputError
 from fairseq_ext.tools.files.columns import Columns
+from fairseq_ext.tools.files.table import Table
 from tests.files.test_table import read, written
 
 
@@ -59,6 +61,14 @@ def texts(*found):
             'text\tlabel\n"a, b"\tx\nc\tx\n"d, e"\tx\n',
             [("a, b", "x"), ("c", "x"), ("d, e", "x")],
         ),
+        ("a.csv", "text,label,notes\na,x\nb,y\nc,z,n\n", [("a", "x"), ("b", "y"), ("c", "z")]),
+        ("a.tsv", "label\ttext\tnotes\nx\ta\ny\tb\n", [("a", "x"), ("b", "y")]),
+        ("a.tsv", "id\ttext\tc\td\n1\ta\t.\n2\tb\t.\n3\tc\t.\t.\n", texts("a", "b", "c")),
+        (
+            "a.csv",
+            'text|label\n"Hi," he said|x\n"open|y\n',
+            [('"Hi," he said', "x"), ('"open', "y")],
+        ),
         ("a.jsonl", '{"text": "a"}\n{"Text": "b", "label": 1}\n', [("a", None), ("b", "1")]),
     ],
 )
@@ -81,6 +91,12 @@ def test_known_answers(tmp_path, name, content, rows):
         ("a.tsv", 'text\tlabel\n"Well, we can walk."\t1\nno\t0\n', "line 2: .* --quoting none"),
         ("a.tsv", 'text\tlabel\nb\tx\n"open\tx\n12 inch"\tx\n', "line 3: .* --quoting none"),
         ("a.tsv", 'text\tlabel\n"open\t0.5\n12 inch"\t1.5\n', "line 2: .* --quoting none"),
+        ("a.csv", "text,label,\nhi,greet,\nhello, my friend,greet\n", "line 3: 'greet' is under"),
+        ("a.csv", "label,text,\ngreet,hello,checked\n", "line 2: 'checked' is under"),
+        ("a.csv", "label,text_a,text_b,\nx,well, no,yes\n", "line 2: 'yes' is under"),
+        ("a.tsv", "id\ttext\tup\n1\ta\t0\n2\tone\nhalf\t0\n", "line 3: 2 cells.* line 4 may be"),
+        ("a.tsv", "id\ttext\tup\n2\tone\n\nhalf\t0\n1\ta\t0\n", "line 2: 2 cells.* line 4 may"),
+        ("a.csv", "text,id\na,1\none\nhalf,2\n", "line 3: 1 cells.* line 4 may be"),
         ("a.txt", "Text, call me\nhello, there\n", "line 1: .* --input-format"),
     ],
 )
@@ -139,7 +155,33 @@ def test_a_text_that_spills_into_unnamed_columns_is_kept_whole(tmp_path, caplog)
         ("Ok, see you", "ham"),
     ]
     assert "Windows-1252" in caplog.text and caplog.text.count("columns with no name") == 1
-    assert "line 3: cells under" in caplog.text
+    assert "line 3: the text goes on" in caplog.text
+
+
+@pytest.mark.parametrize("empty", [",", "", " , ", "id,text"])
+def test_an_empty_row_keeps_its_place_beside_the_sheet(tmp_path, empty):
+    (path := tmp_path / "a.csv").write_text(f'id,text\n1,"a\na"\n{empty}\n3,b\n4,c\n,\n\n')
+    rows = [(row.line, *row.texts) for row in Table(path, Columns(), every_row=True)]
+    assert rows == [(2, "a\na"), (4, ""), (5, "b"), (6, "c")]
+    assert len(list(Table(path, Columns()))) == 3
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        lambda n: 'text\tlabel\n"a ""b"""\tx' + "\t" * 8 * n + "\n",
+        lambda n: "".join(x + "\t" * n + "\n" for x in ["text\tlabel", *['"a ""b"""\tx'] * 8]),
+    ],
+    ids=["tabs", "columns"],
+)
+def test_the_time_is_linear_in_the_width(tmp_path, table):
+    def seconds(width):
+        start = time.process_time()
+        assert set(read(tmp_path, "a.tsv", table(width))) == {('a "b"', "x")}
+        return time.process_time() - start
+
+    # Sixteen times the width takes 256 times as long if each cell searches its row.
+    assert seconds(16384) < 48 * max(seconds(1024), 1e-3)
 
 
 PIECES = st.sampled_from([*'ab1 ,;|"\t\né', "text", "label", '""'])
@@ -161,6 +203,8 @@ def test_what_the_csv_module_wrote_comes_back_exactly_or_is_refused(
 ):
     header = [name for name in header if name in ("text", "label", "notes")[:width]]
     rows = [row[:width] for row in rows]
+    # One column whose first text is "text,label" is, byte for byte, a title above a header.
+    assume(width > 1 or not any("text" in row[0] and "label" in row[0] for row in rows))
     content = written(rows, header, delimiter=delimiter, quoting=quoting, lineterminator=ending)
     # Rows that are empty or repeat the header are left out by design.
     kept = [row for row in rows if width == 1 or (any(row) and list(row) != header)]
@@ -168,6 +212,6 @@ def test_what_the_csv_module_wrote_comes_back_exactly_or_is_refused(
     try:
         found = read(tmp_path_factory.getbasetemp(), f"a.{suffix}", content, required=False)
     except InputError as error:
-        assert ", line " in str(error) and ("\t" in content or width == 1)
+        assert ", line " in str(error) and (delimiter == "|" or "\t" in content or width == 1)
     else:
         assert found == [(row["text"], row.get("label") or None) for row in named]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fairseq_ext.files import InputError
 from fairseq_ext.tools.files.columns import Columns
-from fairseq_ext.tools.files.predictions import json_line, tsv_line
+from fairseq_ext.tools.files.predictions import json_line, table_writer, tsv_line
 from fairseq_ext.tools.files.table import Reading, Table
 
 ROWS = [
@@ -136,6 +136,30 @@ def test_a_label_is_neither_a_formula_nor_two_rows(label, cell):
     assert tsv_line({"label": label, "prob": [0.25, 0.75]}) == f"{cell}\t0.25 0.75"
     (line,) = json_line({"label": label}).splitlines()
     assert json.loads(line) == {"label": label}
+
+
+@pytest.mark.parametrize("rows", [0, 5])
+@pytest.mark.parametrize("suffix", ["csv", "CSV", "tsv", "jsonl", "json"])
+def test_an_output_has_the_format_of_its_suffix(tmp_path, suffix, rows):
+    labels = ["x,=2+2", "x;=2+2", 'a "b"', "007", "=1"][:rows]
+    with table_writer(path := tmp_path / f"out.{suffix}", ["label", "prob"]) as write:
+        for label in labels:
+            write({"label": label, "prob": [0.25, 0.75]})
+    lines = path.read_text().splitlines()
+    if "json" in suffix:
+        found = json.loads("".join(lines)) if suffix == "json" else list(map(json.loads, lines))
+        assert found == [{"label": label, "prob": [0.25, 0.75]} for label in labels]
+        return
+    found = list(csv.reader(lines, delimiter="\t" if suffix == "tsv" else ","))
+    expected = [["'=1" if label == "=1" else label, "0.25 0.75"] for label in labels]
+    assert found == [["label", "prob"], *expected]
+    if suffix != "tsv":
+        assert all(len(row) == 1 for row in csv.reader(lines, delimiter=";"))
+
+
+def test_a_format_that_is_not_written_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"as \.xlsx; end"), table_writer(tmp_path / "a.xlsx", []):
+        pass
 
 
 @pytest.mark.parametrize("no_header", [False, True])

@@ -65,5 +65,5 @@ def list_clips(source: Path, encoding: str | None = None) -> list[Clip]:
         return [Clip(source.name, source)]
     clips = _of_folder(source) if source.is_dir() else _of_manifest(TextFile(source, encoding))
     if not clips:
-        raise InputError(f"{source} has no audio files; give a manifest or a folder of WAV or FLAC")
+        raise InputError(f"{source} has no audio files; give a manifest or a folder of clips")
     return clips

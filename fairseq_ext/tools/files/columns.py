@@ -57,7 +57,7 @@ class Columns:
 
     def find(self, names: Sequence[str]) -> tuple[list[int], int | None]:
         """The positions of the texts (empty if there are none), and of the label."""
-        keys = [_key(name) for name in names]
+        keys = [name and _key(name) for name in names]
         texts = next((t for t in self.texts if all(_key(name) in keys for name in t)), ())
         positions = [keys.index(_key(name)) for name in texts]
         labels = (keys.index(_key(name)) for name in self.labels if _key(name) in keys)

@@ -19,10 +19,8 @@ class Header(NamedTuple):
     delimiter: str
     names: list[str]
     text: str
-
-    @property
-    def filled(self) -> int:
-        return sum(map(bool, self.names))
+    filled: int
+    """How many of the names are not empty."""
 
     @property
     def is_remark(self) -> bool:
@@ -35,12 +33,12 @@ class Header(NamedTuple):
 
 def splits(lines: Sequence[str], delimiter: str, quote: str) -> list[Header]:
     """Those that are not blank."""
-    return [
-        Header(number, delimiter, [cell.strip() for cell in cells], text)
-        for number, text in enumerate(lines, 1)
-        if text.strip()
-        for cells in csv_rows([text], delimiter, quote)
-    ]
+    found = []
+    for number, text in enumerate(lines, 1):
+        for cells in csv_rows([text], delimiter, quote) if text.strip() else ():
+            names = [cell.strip() for cell in cells]
+            found.append(Header(number, delimiter, names, text, len(names) - names.count("")))
+    return found
 
 
 def find_header(file: TextFile, readings: list[list[Header]], columns: Columns) -> Header:
@@ -91,15 +89,28 @@ def is_table(file: TextFile, readings: list[list[Header]], columns: Columns) -> 
     return False
 
 
+def _is_even(lines: list[Header]) -> bool:
+    """Whether all have the same two or more cells, with their quotes as CSV's or as text."""
+    quoted = {len(row.names) for row in lines}
+    raw = {row.text.count(row.delimiter) + 1 for row in lines}
+    return any(len(widths) == 1 and min(widths) > 1 for widths in (quoted, raw))
+
+
 def numbered_header(file: TextFile, readings: list[list[Header]], format: str | None) -> Header:
     """For --no-header: the columns' numbers, as if on a line before the first."""
     # Where --delimiter is given, that is the only reading.
     tabs, commas = readings[0][0], readings[:2][-1][0]
-    even = [x[0] for x in readings if all(len(row.names) == len(x[0].names) > 1 for row in x[:3])]
+    even = [lines[0] for lines in readings if _is_even(lines[:3])]
+    if len(even) > 1:
+        even = [lines[0] for lines in readings if _is_even(lines)] or even
     if format == "tsv" or tabs in even:
         even = [tabs]
     if len(even) > 1:
         both = " or ".join(repr(row.delimiter) for row in even)
         raise file.error(tabs.line, f"the delimiter may be {both}; give --delimiter")
     first = even[0] if even else commas
-    return Header(0, first.delimiter, [str(n + 1) for n in range(len(first.names))], "")
+    (lines,) = (lines for lines in readings if lines[0] is first)
+    # A quote that is never closed has hidden the delimiters after it.
+    is_raw = _is_even(lines[:3]) and len({len(row.names) for row in lines[:3]}) > 1
+    width = first.text.count(first.delimiter) + 1 if is_raw else len(first.names)
+    return Header(0, first.delimiter, [str(n + 1) for n in range(width)], "", width)

@@ -59,8 +59,18 @@ def records(file: TextFile, start: int, delimiter: str, quote: str | None) -> It
         ) from None
 
 
+def _enclosed(cells: list[str], text: str, delimiter: str) -> Iterator[bool]:
+    """Whether each cell is in quotes in `text`, which they were read from."""
+    place = 0
+    for cell in cells:
+        while delimiter != " " and text.startswith(" ", place):
+            place += 1
+        yield (enclosed := text.startswith('"', place))
+        place += len(cell) + (cell.count('"') + 2 if enclosed else 0) + len(delimiter)
+
+
 def is_quoted(file: TextFile, start: int, delimiter: str, widths: range, label: int | None) -> bool:
-    """Whether a TSV, as a whole, follows CSV's rules. A row has one of `widths` cells."""
+    """Whether a table, as a whole, follows CSV's rules. A row has one of `widths` cells."""
 
     def labels(cells: list[str]) -> set[str]:
         # A number is a likely label even if no other row has it.
@@ -81,17 +91,14 @@ def is_quoted(file: TextFile, start: int, delimiter: str, widths: range, label: 
             if 0 < len(cells) < widths.start:
                 return False
             only_if_raw -= labels(cells) if cells else set()
-            for cell in cells:
-                enclosed = '"{}"'.format(cell.replace('"', '""')) in text
+            for cell, enclosed in zip(cells, _enclosed(cells, text, delimiter), strict=True):
                 if '"' in cell and not enclosed:
                     return False  # no writer of CSV leaves a quote bare
                 first = first or number * enclosed
-                count.update(
-                    cells=1,
-                    enclosed=enclosed,
-                    escaped=enclosed and (not cell or '"' in cell),
-                    unlike_excel=enclosed != ("," in cell),
-                )
+                count["cells"] += 1
+                count["enclosed"] += enclosed
+                count["escaped"] += enclosed and (not cell or '"' in cell)
+                count["unlike_excel"] += enclosed != ("," in cell)
     except InputError:
         return False
     # Some writers enclose every cell, and Excel those that have a comma.

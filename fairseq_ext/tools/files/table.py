@@ -18,7 +18,7 @@ from ...files import InputError
 from ...files.text import TextFile
 from .columns import Columns
 from .header import DELIMITERS, Header, find_header, is_table, numbered_header, splits
-from .quoting import DIALECT_FLAGS, is_quoted, last_cells, records
+from .quoting import DIALECT_FLAGS, Record, is_quoted, last_cells, records
 
 logger = logging.getLogger(__name__)
 
@@ -53,13 +53,18 @@ def _clean(cell: str) -> str:
 
 
 def _one_column(texts: Iterable[tuple[int, str | None]]) -> Iterator[Row]:
-    """A blank line, None, is an empty text unless it ends the file: later rows keep their place."""
+    rows = ((line, None if x is None else Row(line, (_clean(x),), None)) for line, x in texts)
+    return _in_their_places(rows, 1)
+
+
+def _in_their_places(rows: Iterable[tuple[int, Row | None]], texts: int) -> Iterator[Row]:
+    """A blank, None, is an empty row unless it ends the file, so later rows keep their place."""
     blanks = 0
-    for line, text in texts:
-        if text is not None:
-            yield from (Row(blank, ("",), None) for blank in range(line - blanks, line))
-            yield Row(line, (_clean(text),), None)
-        blanks = blanks + 1 if text is None else 0
+    for line, row in rows:
+        if row is not None:
+            yield from (Row(blank, ("",) * texts, None) for blank in range(line - blanks, line))
+            yield row
+        blanks = blanks + 1 if row is None else 0
 
 
 def _check_dialect(delimiter: str | None, quote: str | None, quoting: str | None) -> None:
@@ -73,9 +78,19 @@ def _check_dialect(delimiter: str | None, quote: str | None, quoting: str | None
 
 
 class Table:
-    """Iterating gives the rows, and may be done again. Cells stay text."""
+    """Iterating gives the rows, and may be done again. Cells stay text.
 
-    def __init__(self, path: Path, columns: Columns, reading: Reading | None = None) -> None:
+    With `every_row` the empty ones stay, for results that must line up with the sheet.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        columns: Columns,
+        reading: Reading | None = None,
+        *,
+        every_row: bool = False,
+    ) -> None:
         encoding, format, no_header, quoting, delimiter, quote = reading or Reading()
         for flag, value, choices in (
             ("--input-format", format, FORMATS),
@@ -88,7 +103,7 @@ class Table:
         quoting = "csv" if quote else quoting
         delimiters = (delimiter,) if delimiter else tuple(x for x in DELIMITERS if x != quote)
         self.path, self._columns, self._file = path, columns, TextFile(path, encoding)
-        self.error = self._file.error
+        self.error, self._every_row = self._file.error, every_row
         self.text_names: tuple[str, ...] = ()
         self.label_name: str | None = None
         start = list(islice(self._file, _HEADER_SEARCH_LINES))
@@ -119,6 +134,19 @@ class Table:
     def __iter__(self) -> Iterator[Row]:
         return self._rows()
 
+    def require_texts(self) -> None:
+        """Refuse a text column that is empty throughout."""
+        empty = None
+        for row in self:
+            places = range(len(row.texts)) if empty is None else empty
+            if not (empty := [place for place in places if not row.texts[place]]):
+                return
+        if empty:
+            raise InputError(
+                f"the column {self.text_names[empty[0]]!r} of {self.path} is empty in every row; "
+                "fill it in, or name another with --text-column"
+            )
+
     def number_in(self, row: Row) -> float:
         try:
             if math.isfinite(value := float(row.label or "")):
@@ -141,7 +169,7 @@ class Table:
     def _decide_dialect(
         self, header: Header, lines: list[Header], quoting: str | None, quote: str
     ) -> None:
-        self._header, self._warned = header, False
+        self._header = header
         self._texts, self._label = self._adopt(header.names, max(header.line, 1))
         single, needed = len(header.names) == 1, max(*self._texts, self._label or 0) + 1
         self._delimiter = _NO_DELIMITER if single else header.delimiter
@@ -151,51 +179,89 @@ class Table:
         self._most = math.inf if needed == len(header.names) else max(len(header.names), usual)
         self._widths = range(needed if header.line else len(header.names), len(header.names) + 1)
         tsv = self.path.suffix.lower() != ".csv" if single else header.delimiter == "\t"
-        if quoting is None and tsv and '"' not in header.text:
+        # LJSpeech's table has bars, and like a TSV it leaves its quotes as they are.
+        if quoting is None and (tsv or self._delimiter == "|") and '"' not in header.text:
             label = self._label if self._columns.label_kind == "label" else None
             quoted = is_quoted(self._file, header.line + 1, self._delimiter, self._widths, label)
         else:
             quoted = quoting != "none"
         self._quote = quote if quoted else None
+        self._named = max(index for index, name in enumerate(header.names) if name) + 1
+        self._spills = self._text_spills()
+        self._widest = min(max(counts, default=0), len(header.names))
+
+    def _records(self) -> Iterator[Record]:
+        return records(self._file, self._header.line + 1, self._delimiter, self._quote)
+
+    def _text_spills(self) -> bool:
+        """Whether the nameless columns after the text hold the rest of it, split at its commas.
+
+        A space after the comma shows that. A column of its own does not start with one.
+        """
+        header, named = self._header, self._named
+        if self._texts != [named - 1] or named == len(header.names) or header.like_prose:
+            return False
+        for record in self._records():
+            line, cells, _ = record
+            if any(cells[named:]):
+                rest = last_cells(record, len(cells) - named, self._delimiter, self._quote)
+                if self._delimiter in ",;" and rest.startswith(" ") and rest.strip():
+                    logger.warning(
+                        f"{self.path}, line {line}: the text goes on under columns with no name, "
+                        "so their cells are joined to it in every row"
+                    )
+                    return True
+        return False
 
     def _lines(self) -> Iterator[Row]:
         return _one_column((n, x if x.strip() else None) for n, x in enumerate(self._file, 1))
 
     def _cells(self) -> Iterator[Row]:
-        names, delimiter = self._header.names, self._delimiter
-        found = records(self._file, self._header.line + 1, delimiter, self._quote)
-        if delimiter == _NO_DELIMITER:
-            yield from _one_column((line, " ".join(x) if x else None) for line, x, _ in found)
-            return
-        named = max(index for index, name in enumerate(names) if name) + 1
-        for record in found:
+        if self._delimiter == _NO_DELIMITER:
+            return _one_column((n, " ".join(x) if x else None) for n, x, _ in self._records())
+        if self._every_row:
+            return _in_their_places(self._rows_and_blanks(), len(self._texts))
+        return (row for _, row in self._rows_and_blanks() if row)
+
+    def _rows_and_blanks(self) -> Iterator[tuple[int, Row | None]]:
+        names, named, widest = self._header.names, self._named, self._widest
+        ruler = f"header on line {self._header.line}" if self._header.line else "first row"
+        fix = f"a cell that holds {self._delimiter!r} or a line break must be in quotes"
+        label = self._label if self._columns.label_kind == "label" else None
+        short: Record | None = None
+        for record in self._records():
             line, raw, _ = record
-            cells = [_clean(cell) for cell in raw]
+            cells = [cell and _clean(cell) for cell in raw]
             # Files joined with `cat` repeat the header.
             if not any(cells) or (cells == names and self._header.line):
+                yield line, None
                 continue
-            if not self._widths.start <= len(cells) <= self._most or any(cells[len(names) :]):
-                ruler = f"header on line {self._header.line}" if self._header.line else "first row"
+            # Editors drop a row's empty last cells, so a short row is a fault only if the next
+            # one fits into what it lacks. A label holds no line break.
+            if short and len(short[1]) + len(cells) - 1 <= widest:
                 raise self.error(
-                    line,
-                    f"{len(cells)} cells, but the {ruler} has {named}; a cell that holds "
-                    f"{delimiter!r} or a line break must be in quotes. {DIALECT_FLAGS}",
+                    short[0],
+                    f"{len(short[1])} cells, but the {ruler} has {named}, and line {line} may be "
+                    f"the rest of this row; {fix}. If they are two rows, give each all its cells",
                 )
-            if any(cells[named:]):
-                self._report_spill(line, into_text := named - 1 in self._texts)
-                if into_text:
-                    text = last_cells(record, len(raw) - named + 1, delimiter, self._quote)
-                    cells[named - 1] = _clean(text)
-            label = None if self._label is None else cells[self._label] or None
-            yield Row(line, tuple(cells[index] for index in self._texts), label)
-
-    def _report_spill(self, line: int, into_text: bool) -> None:
-        if not self._warned:
-            self._warned = True
-            fate = "are taken for the rest of the text before them" if into_text else "are not used"
-            logger.warning(
-                f"{self.path}, line {line}: cells under columns with no name {fate}, here and "
-                "maybe further on. If they are columns of their own, give them names"
+            short = record if len(cells) < widest and len(cells) - 1 != label else None
+            widest = max(widest, min(len(cells), len(names)))
+            if not self._widths.start <= len(cells) <= self._most or any(cells[len(names) :]):
+                problem = f"{len(cells)} cells, but the {ruler} has {named}"
+                raise self.error(line, f"{problem}; {fix}. {DIALECT_FLAGS}")
+            if spare := next(filter(None, cells[named:]), None):
+                if not self._spills:
+                    raise self.error(
+                        line,
+                        f"{spare[:40]!r} is under a column with no name; {fix}. If the column is "
+                        "one of its own, give it a name",
+                    )
+                text = last_cells(record, len(raw) - named + 1, self._delimiter, self._quote)
+                cells[named - 1] = _clean(text)
+            texts = tuple(cells[index] for index in self._texts)
+            yield (
+                line,
+                Row(line, texts, None if self._label is None else cells[self._label] or None),
             )
 
     def _json_rows(self) -> Iterator[Row]:

@@ -5,23 +5,43 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from ...files import InputError
-from ..files.audio import BadClip, Clip, Recording, write_flac
+from ..files.audio import SUFFIXES, BadClip, Clip, Recording, fairseq_reads, write_flac
 from .start import Start
 
 _ROWS_TO_FIND_THE_FOLDER = 200
+# Where Common Voice, LJSpeech and others keep their clips, beside their tables.
+_USUAL_FOLDERS = ("clips", "wavs", "wav", "audio")
 
 
-def locate(root: Path, name: str) -> Path:
-    """The table's reader composes accents, which a file from macOS has apart."""
-    plain = name.replace("\\", "/")
-    paths = [root / x for x in (name, plain, unicodedata.normalize("NFD", plain))]
-    return next(filter(_exists, paths), paths[0])
+class Root:
+    """The folder that a table's clips are named from."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._by_stem = path.absolute(), cache(_by_stem)
+
+    def locate(self, name: str) -> Path:
+        """The table's reader composes accents, which a file from macOS has apart."""
+        plain = name.replace("\\", "/")
+        paths = [self.path / x for x in (name, plain, unicodedata.normalize("NFD", plain))]
+        with_suffix = (self._by_stem(path.parent).get(path.name) for path in paths)
+        return next(filter(_exists, paths), None) or next(filter(None, with_suffix), paths[0])
+
+
+def _by_stem(folder: Path) -> dict[str, Path]:
+    """Its recordings. Of one that is there in several formats, the first in `SUFFIXES`."""
+    paths = []
+    with suppress(OSError):
+        paths = [path for path in folder.iterdir() if path.suffix.lower() in SUFFIXES]
+    paths.sort(key=lambda path: (SUFFIXES.index(path.suffix.lower()), path.name), reverse=True)
+    return {path.stem: path for path in paths}
 
 
 def _exists(path: Path) -> bool:
@@ -31,18 +51,18 @@ def _exists(path: Path) -> bool:
         return False
 
 
-def find_root(table: Path, names: Sequence[str], given: Path | None) -> Path:
-    """Common Voice keeps its files in `clips`, beside its tables."""
-    roots = [given] if given else [table.parent, table.parent / "clips", Path()]
+def find_root(table: Path, names: Sequence[str], given: Path | None) -> Root:
+    beside = [table.parent / name for name in _USUAL_FOLDERS if (table.parent / name).is_dir()]
+    roots = [Root(path) for path in ([given] if given else [table.parent, *beside, Path()])]
     some = names[:: len(names) // _ROWS_TO_FIND_THE_FOLDER + 1]
-    found = [sum(_exists(locate(root, name)) for name in some) for root in roots]
+    found = [sum(_exists(root.locate(name)) for name in some) for root in roots]
     if not any(found):
         raise InputError(
             f"the clips of {table}, such as {names[0][:200]!r}, are not in "
-            f"{' or '.join(dict.fromkeys(str(root.absolute()) for root in roots))}; give their "
+            f"{' or '.join(dict.fromkeys(str(root.path) for root in roots))}; give their "
             "folder as --audio-root, or check --audio-column"
         )
-    return roots[found.index(max(found))].absolute()
+    return roots[found.index(max(found))]
 
 
 def _frames_needed(labels: str) -> int:
@@ -81,8 +101,7 @@ def fit_clip(
             f"{path} is too short for its transcript: {len(samples) / start.rate:.2f} s make "
             f"{frames} frames, and it needs {needed}"
         )
-    # fairseq takes any other suffix for a part of an archive, and its manifest has no escapes.
-    if recording.is_unchanged and path.suffix in (".wav", ".flac") and str(path).isprintable():
+    if recording.is_plain and fairseq_reads(path, samples):
         return str(path), len(samples)
     name = f"{stem}-{re.sub('[^A-Za-z0-9_-]+', '_', path.stem)[:100]}.flac"
     write_flac(folder / name, samples, start.rate)

@@ -15,13 +15,14 @@ from unicodedata import category
 from tqdm import tqdm
 
 from ...files import InputError
+from ..commands import check_data_folder
 from ..files.atomic import atomic_folder
 from ..files.audio import BadClip
 from ..files.columns import Columns
 from ..files.predictions import tsv_line
 from ..files.table import Reading, Row, Table
 from ..transcription.spelling import Spelling
-from .clips import find_root, fit_clip, locate
+from .clips import Root, find_root, fit_clip
 from .start import Start, ctc_command, pretrained_start, untrained_start
 
 _USUAL_TRANSCRIPTS = ("sentence", "transcript", "transcription", "text")
@@ -32,7 +33,7 @@ _AT_ONCE = 64
 
 class Source(NamedTuple):
     table: Path
-    root: Path
+    root: Root
     rows: list[Row]
 
 
@@ -55,6 +56,7 @@ def _source(table: Table, root: Path | None) -> Source:
     rows = list(table)
     if not (names := [row.label for row in rows if row.label]):
         raise InputError(f"{table.path} has no rows that name a clip")
+    table.require_texts()
     return Source(table.path, find_root(table.path, names, root), rows)
 
 
@@ -67,7 +69,7 @@ def _utterances(
     def fit(row: Row, labels: str) -> Utterance | LeftOut:
         if not row.label:
             return LeftOut(source.table, row.line, "it names no clip")
-        path, stem = locate(source.root, row.label), f"audio/{split}/{row.line}"
+        path, stem = source.root.locate(row.label), f"audio/{split}/{row.line}"
         try:
             return Utterance(*fit_clip(path, labels, start, max_seconds, folder, stem), labels)
         except BadClip as fault:
@@ -154,6 +156,7 @@ def prepare_recordings(
     """`tables` starts with "train". Returns an account of what was done, and the next command."""
     if not max_seconds > 0:
         raise InputError(f"--max-seconds must be greater than 0, got {max_seconds}")
+    check_data_folder(output)
     texts = tuple((name,) for name in ([text_column] if text_column else _USUAL_TRANSCRIPTS))
     columns = Columns(texts, (audio_column,), label_required=True, label_kind="audio")
     sources = {
@@ -164,7 +167,8 @@ def prepare_recordings(
     # Never in place of an earlier folder: checkpoints need the numbering that they were trained on.
     with atomic_folder(output) as folder:
         start = pretrained_start(pretrained) if pretrained else untrained_start(folder, final)
-        spelling = Spelling(start.letters)
+        transcripts = "".join(row.texts[0] for source in sources.values() for row in source.rows)
+        spelling = Spelling(start.letters, Counter(transcripts) + Counter(start.letters))
         for split, source in sources.items():
             fitting = _utterances(split, source, start, spelling, max_seconds, folder)
             fitted = list(

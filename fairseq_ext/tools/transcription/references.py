@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import logging
 import unicodedata
+from collections import Counter
 
 from fairseq.data.data_utils import post_process
 
 from ...files import InputError
 from ...files.text import TextFile
 from .recogniser import Recogniser
-from .spelling import without_punctuation
+from .spelling import Spelling
 
 logger = logging.getLogger(__name__)
 
@@ -18,17 +19,14 @@ logger = logging.getLogger(__name__)
 _MARKS = {"letter": " | ", "sentencepiece": "▁", "wordpiece": " _", "subword_nmt": "@@ "}
 
 
-def _as_the_model_writes(line: str, known: set[str]) -> str:
-    """In its case if it has only one, and without the punctuation that it lacks."""
-    written = []
-    for character in line:
-        if character in known:
-            written.append(character)
-        elif known.issuperset(character.swapcase()):
-            written.append(character.swapcase())
-        else:
-            written.append(without_punctuation(character, known))
-    return "".join(written)
+def _as_the_model_writes(line: str, known: set[str], spelling: Spelling) -> str:
+    """As `prepare` spells it. A letter that the model has only in the other case takes that."""
+
+    def written(letter: str) -> str:
+        cases = (spelling.in_case(letter, case) for case in ("mixed", "lower", "upper"))
+        return next(filter(known.issuperset, (*cases, letter.replace("ß", "SS"))), letter)
+
+    return "".join(x if x in known else written(x) for x in " ".join(spelling.words(line)))
 
 
 def read_references(file: TextFile, clips: int, recogniser: Recogniser) -> list[list[str]]:
@@ -47,7 +45,10 @@ def read_references(file: TextFile, clips: int, recogniser: Recogniser) -> list[
     known = {" ", *"".join(dictionary.symbols[dictionary.nspecial :]).replace("madeupword", "")}
     composed = unicodedata.is_normalized("NFC", "".join(dictionary.symbols))
     lines = [unicodedata.normalize("NFC", line) if composed else line for line in lines]
-    fitted = [_as_the_model_writes(line, known) for line in lines]
+    counts = Counter("".join(lines))
+    counts.update(dict(zip(dictionary.symbols, dictionary.count, strict=True)))
+    spelling = Spelling(known, counts)
+    fitted = [_as_the_model_writes(line, known, spelling) for line in lines]
     if not "".join(fitted).strip():
         raise InputError(f"{file.path} has no words; give each clip's transcript on its line")
     if fitted != lines:

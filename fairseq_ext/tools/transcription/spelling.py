@@ -2,36 +2,54 @@
 
 from __future__ import annotations
 
-import unicodedata
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping
 
-_APOSTROPHES = "'\u2019"
+import regex
+
+_DOTTED, _DOTLESS = "\N{LATIN CAPITAL LETTER I WITH DOT ABOVE}", "\N{LATIN SMALL LETTER DOTLESS I}"
 # Persian and the Indic scripts spell with these two.
 _JOINERS = "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"
-
-
-def without_punctuation(character: str, known: Collection[str]) -> str:
-    """What stands for a character that the recogniser lacks."""
-    if character in _APOSTROPHES:
-        return "'" if "'" in known else ""
-    kind = unicodedata.category(character)
-    if kind in ("Cc", "Cf") and character not in _JOINERS:
-        return ""
+# The first group that matches says what a character is in its place.
+_SIGNS = regex.compile(
+    r"""
+    # Single quotes that come as a pair.
+    (?P<quote> (?<!\w) [\u2018\u201a] | (?<= (?<!\w) [\u2018\u201a] [^\u2018\u201a]{1,500} )
+                                        [\u2018\u2019] (?!\w) )
+    # Uzbek's o' and g' are typed with any of these.
+    | (?P<apostrophe> ['\u2019] | (?<=[\p{L}\p{M}]) [\u2018\u201b\u2032]
+                      | (?<=[\p{L}\p{M}]) [`\u00b4] (?=\p{L}) )
+    # Catalan's middle dot, Hebrew's geresh and gershayim, and the signs within a number.
+    | (?P<spelling> (?<=[lL]) \u00b7 (?=[lL]) | [\u05f3\u05f4] | (?<=\d) [.,] (?=\d)
+                    | (?<=\p{Hebrew}) " (?=\p{Hebrew}) )
+    # Armenian puts its marks of a question or of stress inside a word.
+    | (?P<silent> [\u055a-\u055c\u055e\u055f\p{Cc}\p{Cf}] )
     # A bar ends a word in fairseq's labels.
-    return " " if kind.startswith("P") or character == "|" else character
+    | (?P<punctuation> [\p{P}|] )
+    """,
+    regex.VERBOSE,
+)
+
+
+def _is_turkic(counts: Mapping[str, int]) -> bool:
+    """Whether i has a dot in both cases or in neither, as in Turkish, and not just in a name."""
+    special, usual = (sum(counts.get(x, 0) for x in two) for two in (_DOTTED + _DOTLESS, "Ii"))
+    return 10 * special > usual
 
 
 def _upper(character: str) -> str:
-    """A letter such as ß has no capital of its own, and stays."""
-    return character.upper() if len(character.upper()) == 1 else character
+    """A letter with no capital of its own stays: ß, and outside Turkic the dotless i."""
+    return character if len(character.upper()) > 1 or character == _DOTLESS else character.upper()
 
 
 class Spelling:
-    """Turns transcripts into labels, for a head that has `letters` and can gain more."""
+    """Turns transcripts into labels, for a head that has `letters` and can gain more.
 
-    def __init__(self, letters: Sequence[str]) -> None:
-        self._known = set(letters or "'") - {"|"}
+    `counts` are those of the corpus's characters. Without them, each transcript is judged alone.
+    """
+
+    def __init__(self, letters: Collection[str], counts: Mapping[str, int] | None = None) -> None:
+        self._known, self._counts = set(letters or "'") - {"|"}, counts
         small = any(_upper(x) != x for x in self._known if len(x) == 1)
         capital = any(x.isupper() for x in self._known if len(x) == 1)
         self.case = "mixed" if small and capital else "upper" if capital else "lower"
@@ -39,12 +57,29 @@ class Spelling:
 
     def __call__(self, transcript: str) -> str:
         """Each word's letters and then a bar, with spaces between them all."""
-        text = transcript.lower() if self.case == "lower" else transcript
-        written = []
-        for character in " ".join(text.split()):
-            character = _upper(character) if self.case == "upper" else character
-            known = character in self._known
-            written.append(character if known else without_punctuation(character, self._known))
-            if written[-1] != character and not written[-1].strip():
-                self.removed[character] += 1
-        return " ".join("".join(f"{word}|" for word in "".join(written).split()))
+        return " ".join("".join(f"{word}|" for word in self.words(transcript)))
+
+    def words(self, transcript: str) -> list[str]:
+        text = self.in_case(" ".join(transcript.split()), self.case)
+        return _SIGNS.sub(self._written, text).split()
+
+    def in_case(self, text: str, case: str) -> str:
+        is_turkic = _is_turkic(self._counts or Counter(text))
+        if case == "lower":
+            # Python would keep the capital's dot as a character of its own.
+            return (
+                (text.replace("I", _DOTLESS) if is_turkic else text).replace(_DOTTED, "i").lower()
+            )
+        if case == "upper":
+            text = text.replace("i", _DOTTED).replace(_DOTLESS, "I") if is_turkic else text
+            return "".join(map(_upper, text))
+        return text
+
+    def _written(self, match: regex.Match[str]) -> str:
+        sign, kind = match[0], match.lastgroup
+        if sign in self._known or sign in _JOINERS or kind == "spelling":
+            return sign
+        if kind == "apostrophe" and "'" in self._known:
+            return "'"
+        self.removed[sign] += 1
+        return "" if kind in ("apostrophe", "silent") else " "

@@ -10,10 +10,9 @@ from tqdm import tqdm
 from ...files import InputError
 from ...files.text import TextFile
 from ...metrics import edit_counts, require_editdistance
-from ..files.atomic import atomic_file
 from ..files.audio import BadClip, Recording
 from ..files.clips import list_clips
-from ..files.predictions import tsv_line
+from ..files.predictions import check_format, table_writer
 from .recogniser import Recogniser
 from .references import read_references
 
@@ -43,6 +42,7 @@ def transcribe(
     """With no `references`, a manifest's label file is used if it has one."""
     if not max_seconds > 0:
         raise InputError(f"--max-seconds must be greater than 0, got {max_seconds}")
+    check_format(output)
     clips, recogniser = list_clips(source, encoding), Recogniser(checkpoint, data, max_seconds, cpu)
     if references is None and source.is_file():
         beside = source.with_suffix(f".{recogniser.labels}")
@@ -55,19 +55,14 @@ def transcribe(
         require_editdistance("a WER", InputError)
         wanted = read_references(TextFile(references, encoding), len(clips), recogniser)
     written, faults, pairs = 0, [], []
-    # A file's name need not be text in any encoding.
-    with (
-        atomic_file(output) as draft,
-        draft.open("w", encoding="utf-8", errors="surrogateescape", newline="\n") as file,
-    ):
-        print("path\ttext", file=file)
+    with table_writer(output, ("path", "text")) as write_row:
         for place, clip in enumerate(tqdm(clips, "Transcribing", unit="clip", mininterval=1)):
             try:
                 text = recogniser(recording := Recording(clip, recogniser.rate))
             except BadClip as fault:
                 faults.append(str(fault))
                 continue
-            print(tsv_line({"path": clip.name, "text": text}), file=file)
+            write_row({"path": clip.name, "text": text})
             written += 1
             faults += [recording.doubt] if recording.doubt else []
             pairs += [(text.split(), wanted[place])] if wanted else []
