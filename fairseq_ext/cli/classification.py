@@ -127,7 +127,12 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--regression", action="store_true", help="the labels are numbers to fit")
     add = parser.add_argument_group("recordings (--valid may be left out)").add_argument
     add("--audio-column", metavar="C", help="each clip's file; the text is then its transcript")
-    add("--audio-root", type=Path, metavar="DIR", help="default: the table's folder, or its clips/")
+    add(
+        "--audio-root",
+        type=Path,
+        metavar="DIR",
+        help="default: the table's folder, clips/ or wavs/",
+    )
     add("--max-seconds", type=float, metavar="S", help="the longest to train on (default: 30)")
     _add_table_flags(parser)
     parser.set_defaults(run=_prepare)
@@ -136,7 +141,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("checkpoint", metavar="CHECKPOINT")
     parser.add_argument("--input", required=True, metavar="FILE")
     parser.add_argument(
-        "--output", required=True, metavar="FILE", help="TSV, or JSON Lines if *.jsonl"
+        "--output", required=True, metavar="FILE", help="*.tsv, *.csv, *.jsonl or *.json"
     )
     parser.add_argument(
         "--output-logits", "--output_logits", action="store_true", help="add logits"

@@ -15,9 +15,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ...files import InputError
-from ..files.atomic import atomic_file
 from ..files.columns import Columns
-from ..files.predictions import Cell, json_line, tsv_line
+from ..files.predictions import Cell, check_format, table_writer
 from ..files.table import Reading, Row, Table
 from ..ranks import own_device, process_group
 from .classifier import Classifier
@@ -80,8 +79,7 @@ def _score(
 def _writer(
     path: Path, names: list[str], labels: list[str] | None
 ) -> Iterator[Callable[[Tensor], None]]:
-    line = json_line if path.suffix.lower() in (".jsonl", ".ndjson", ".json") else tsv_line
-    with atomic_file(path) as draft, draft.open("w", encoding="utf-8", newline="\n") as file:
+    with table_writer(path, names) as write_row:
 
         def write(logits: Tensor) -> None:
             numbers = {"label": logits, "logits": logits, "prob": logits.softmax(-1)}
@@ -92,10 +90,8 @@ def _writer(
                     else numbers[name][index].tolist()
                     for name in names
                 }
-                print(line(cells), file=file)
+                write_row(cells)
 
-        if line is tsv_line:
-            print(*names, sep="\t", file=file)
         yield write
 
 
@@ -144,6 +140,7 @@ def predict(
     for source in (input, checkpoint):
         if output.exists() and source.exists() and output.samefile(source):
             raise InputError(f"--output would overwrite {source}; choose another file")
+    check_format(output)
     if max_tokens < 1:
         raise InputError(f"--max-tokens must be at least 1, got {max_tokens}")
     data, pretrained = (None if path is None else Path(path) for path in (data, pretrained))
@@ -165,9 +162,8 @@ def predict(
         columns = replace(columns, labels=())
     if label_column:
         columns = replace(columns, labels=(label_column,), label_required=True)
-    table = Table(
-        input, columns, Reading(encoding, input_format, no_header, quoting, delimiter, quote_char)
-    )
+    reading = Reading(encoding, input_format, no_header, quoting, delimiter, quote_char)
+    table = Table(input, columns, reading, every_row=True)
     total, empty = _checked_rows(table, classifier)
     names = ["label", *["logits"] * output_logits, *["prob"] * output_prob]
     scoreboard, truncated = Scoreboard(classifier, table, strict=bool(label_column)), 0

@@ -13,11 +13,13 @@ from fairseq.data import Dictionary
 
 from ...files import InputError
 from ...files.manifest import HUGGING_FACE_FILE, write_manifest
+from ..commands import check_data_folder
 from ..files.atomic import atomic_folder
 from ..files.columns import Columns
 from ..files.table import Reading, Table
 from .binarise import binarise, token_ids
 from .commands import Base, classification_command
+from .labels import LabelNames
 from .tokenisers import dictionary_tokeniser, hugging_face_tokeniser, words
 
 MAX_CLASSES = 100_000
@@ -26,13 +28,13 @@ MAX_WORDS = 30_000
 
 def _count_labels(table: Table, regression: bool, known: Counter[str] | None) -> Counter[str]:
     """Also checks every row. `known` are the training labels, when this is another split."""
-    counts: Counter[str] = Counter()
+    counts, names = Counter[str](), LabelNames(known or ())
     for row in table:
         if row.label is None:
             raise table.error(row.line, "the label is empty; give the row a label, or remove it")
         if regression:
             table.number_in(row)
-        elif known is not None and row.label not in known:
+        elif known is not None and names.find(row.label) is None:
             raise table.error(
                 row.line,
                 f"the label {row.label!r} does not occur in the training data; "
@@ -47,6 +49,7 @@ def _count_labels(table: Table, regression: bool, known: Counter[str] | None) ->
             )
     if not counts:
         raise InputError(f"{table.path} has no rows")
+    table.require_texts()
     if known is None and not regression and len(counts) < 2:
         raise InputError(
             f"{table.path} has only the label {next(iter(counts))!r}; at least two are needed"
@@ -62,9 +65,13 @@ def _write_vocabulary(train: Table, rows: int, path: Path) -> None:
     counts = Counter(word for row in train for text in row.texts for word in words(text))
     # Given enough text, words seen once teach the model more as examples of <unk>.
     fewest = 2 if rows >= 1000 else 1
-    _write_dictionary(
-        path, (entry for entry in counts.most_common(MAX_WORDS) if entry[1] >= fewest)
-    )
+    kept = [entry for entry in counts.most_common(MAX_WORDS) if entry[1] >= fewest]
+    if not kept:
+        raise InputError(
+            f"no word occurs twice in the column {train.text_names[0]!r} of {train.path}, so "
+            "there is nothing to learn from; name the texts with --text-column"
+        )
+    _write_dictionary(path, kept)
 
 
 def _write_inputs(folder: Path, tables: Mapping[str, Table], base: Base | None, rows: int) -> None:
@@ -101,9 +108,10 @@ def _write_labels(folder: Path, tables: Mapping[str, Table], counts: Counter[str
     # fairseq's dictionaries cannot hold spaces, or names such as <unk>.
     _write_dictionary(folder / "dict.txt", ((quote(name), n) for name, n in counts.most_common()))
     dictionary = Dictionary.load(str(folder / "dict.txt"))
-    index = {name: dictionary.index(quote(name)) for name in counts}
+    index, names = {name: dictionary.index(quote(name)) for name in counts}, LabelNames(counts)
     for split, table in tables.items():
-        binarise(folder / split, ([index[row.label or ""]] for row in table), len(dictionary))
+        labels = ([index[names.find(row.label or "") or ""]] for row in table)
+        binarise(folder / split, labels, len(dictionary))
 
 
 def prepare(
@@ -117,6 +125,7 @@ def prepare(
     **reading: Any,
 ) -> tuple[dict[str, Any], str]:
     """`splits` starts with "train". Returns the manifest, and the command to run next."""
+    check_data_folder(output)
     base = None if pretrained is None else Base(pretrained)
     columns = Columns.of(text_columns, label_column, required=True)
     tables = {split: Table(path, columns, Reading(**reading)) for split, path in splits.items()}

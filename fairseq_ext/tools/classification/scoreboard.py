@@ -12,6 +12,7 @@ from ...files import InputError
 from ...metrics import SCORES, binary_f1, confusion_counts, moments, pearson
 from ..files.table import Row, Table
 from .classifier import Classifier
+from .labels import LabelNames
 
 logger = logging.getLogger(__name__)
 
@@ -24,20 +25,36 @@ class Scoreboard:
         self._classes = {name: index for index, name in enumerate(classifier.labels or ())}
         self._sums: Tensor | None = None
         self._squared_error = 0.0
-        self._warned = False
-        self._scorable = bool(self._classes) or (classifier.outputs == 1 and self._numeric(strict))
+        self._names, self._warned = LabelNames(self._classes), False
+        self._scorable = (bool(self._classes) or classifier.outputs == 1) and self._fits(strict)
 
-    def _numeric(self, strict: bool) -> bool:
+    def _fits(self, strict: bool) -> bool:
         try:
-            for row in self._table:
-                if row.label is not None:
-                    self._table.number_in(row)
+            self._check_labels()
         except InputError as error:
             if strict:
                 raise
             logger.warning(f"{error}. So the column {self._table.label_name!r} gives no metrics")
             return False
         return True
+
+    def _check_labels(self) -> None:
+        unknown = None
+        for row in self._table:
+            if row.label is None:
+                continue
+            if not self._classes:
+                self._table.number_in(row)
+            elif self._names.find(row.label) is None:
+                unknown = unknown or row
+            else:
+                return
+        if unknown:
+            raise self._table.error(
+                unknown.line,
+                f"neither {unknown.label!r} nor any later label is one of the model's, such as "
+                f"{next(iter(self._classes))!r}; write them as in training",
+            )
 
     def add(self, rows: Sequence[Row], logits: Tensor) -> None:
         labelled = [index for index, row in enumerate(rows) if row.label is not None]
@@ -56,13 +73,14 @@ class Scoreboard:
         self._sums = sums if self._sums is None else self._sums + sums
 
     def _class_of(self, row: Row) -> int:
-        if row.label not in self._classes and not self._warned:
+        name = self._names.find(row.label or "")
+        if name is None and not self._warned:
             self._warned = True
             logger.warning(
                 f"{self._table.path}, line {row.line}: the model does not know the label "
                 f"{row.label!r}; rows with unknown labels count as one more class, always missed"
             )
-        return self._classes.get(row.label or "", len(self._classes))
+        return len(self._classes) if name is None else self._classes[name]
 
     def metrics(self) -> dict[str, float]:
         if self._sums is None:

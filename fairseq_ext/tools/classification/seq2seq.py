@@ -12,6 +12,7 @@ from fairseq.data import Dictionary
 
 from ...files import InputError
 from ...files.manifest import HUGGING_FACE_FILE, write_manifest
+from ..commands import check_data_folder
 from ..files.atomic import atomic_folder
 from ..files.columns import Columns
 from ..files.table import Reading, Table
@@ -34,6 +35,7 @@ def _count_rows(table: Table, needs_targets: bool) -> int:
             )
     if not rows:
         raise InputError(f"{table.path} has no rows")
+    table.require_texts()
     return rows
 
 
@@ -47,6 +49,7 @@ def prepare_seq2seq(
     **reading: Any,
 ) -> tuple[dict[str, Any], str]:
     """`splits` starts with "train". Returns the manifest, and the commands to run next."""
+    check_data_folder(output)
     base = None if pretrained is None else Base(pretrained)
     if base is None or not base.is_bart:
         raise InputError(
@@ -55,7 +58,12 @@ def prepare_seq2seq(
         )
     columns = replace(Columns.of(text_columns, target_column), label_kind="target")
     tables = {
-        split: Table(path, replace(columns, label_required=split != "test"), Reading(**reading))
+        split: Table(
+            path,
+            replace(columns, label_required=split != "test"),
+            Reading(**reading),
+            every_row=split == "test",
+        )
         for split, path in splits.items()
     }
     rows = {split: _count_rows(table, split != "test") for split, table in tables.items()}

@@ -11,6 +11,7 @@ from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
 from ...files import InputError
 from ...files.manifest import write_manifest
+from ..commands import check_data_folder
 from ..files.atomic import atomic_folder
 from .families import ACTIVATIONS, BART, FAMILIES, SPEECH, Family
 from .importing import load_weights, loading, save_checkpoint
@@ -136,6 +137,7 @@ def _import_text(name: str, folder: Path, output: Path) -> None:
 
 
 def import_hf(name: str, output: Path) -> Family:
+    check_data_folder(output)
     output, transformers = output.resolve(), import_transformers()
     with atomic_folder(output) as folder:
         with loading(name):

@@ -74,6 +74,26 @@ def test_plain_text_in_and_json_lines_out(checkpoint, tmp_path):
     assert (summary.rows, summary.empty, summary.metrics) == (3, 1, {})
 
 
+def test_a_csv_lines_up_with_the_sheet(checkpoint, tmp_path):
+    (tmp_path / "in.csv").write_text("id,text\n1,clue1 w1\n,\n3,clue0 w1\n4,clue1 w1\n")
+    summary = predict(checkpoint, tmp_path / "in.csv", tmp_path / "out.csv", output_prob=True)
+    first, _, *rest = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
+    assert [row["label"] for row in (first, *rest)] == ["0", "1", "0"]
+    assert (summary.rows, summary.empty) == (4, 1)
+
+
+def test_labels_written_otherwise(checkpoint, tmp_path, caplog):
+    def metrics(label, **flags):
+        table = write_csv(tmp_path / "t.csv", [(text, label(name)) for text, name in ROWS])
+        return predict(checkpoint, table, tmp_path / "out", **flags).metrics
+
+    assert metrics(lambda x: f"{x}.0" if x.isdigit() else x.upper()) == metrics(str)
+    assert not caplog.text
+    assert metrics("class {}".format) == {} and "gives no metrics" in caplog.text
+    with pytest.raises(ValueError, match="line 2: neither 'class "):
+        metrics("class {}".format, label_column="label")
+
+
 def predict_in_small_chunks(*paths):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(importlib.import_module(predict.__module__), "_CHUNK_ROWS", 4)

@@ -64,6 +64,50 @@ def test_bad_tables_leave_nothing_behind(tmp_path, train, valid, options, messag
     assert set(tmp_path.iterdir()) == set(splits.values())
 
 
+@pytest.mark.parametrize(
+    ("header", "texts", "message"),
+    [
+        (["text"], lambda _: [" "], "'text' of .* is empty in every row"),
+        (["text_a", "text_b"], lambda _: ["x", ""], "'text_b' of .* is empty in every row"),
+        (["text"], lambda number: [f"id{number}"], "no word occurs twice in the column 'text'"),
+    ],
+)
+def test_a_column_with_nothing_to_learn_from_is_refused(tmp_path, header, texts, message):
+    rows = [[*texts(number), number % 2] for number in range(1000)]
+    table = write_csv(tmp_path / "t.csv", rows, [*header, "label"])
+    with pytest.raises(InputError, match=message):
+        prepare({"train": table, "valid": table}, tmp_path / "data")
+    assert list(tmp_path.iterdir()) == [table]
+
+
+def test_another_split_may_write_its_labels_otherwise(tmp_path):
+    def prepared(name, labels):
+        train = write_csv(tmp_path / "t.csv", [("x", y) for y in ("true", "1", "us", "US")])
+        valid = write_csv(tmp_path / "v.csv", [("x", y) for y in labels])
+        prepare({"train": train, "valid": valid}, tmp_path / name)
+        return contents(tmp_path / name)
+
+    assert prepared("a", ["US", "1.0", "TRUE"]) == prepared("b", ["US", "1", "true"])
+    with pytest.raises(InputError, match="'Us' does not occur"):
+        prepared("c", ["Us"])
+
+
+@pytest.mark.parametrize("output", ["run-12:30", "12:30/data", "data ", "${x}", "a\nb"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "import-hf gone",
+        *(
+            f"prepare --train gone --valid gone {x}"
+            for x in ("", "--audio-column a", "--target-column a")
+        ),
+    ],
+)
+def test_a_folder_that_fairseq_cannot_name_is_refused_first(tmp_path, capsys, command, output):
+    assert main([*command.split(), "--output", f"{tmp_path}/{output}"]) == 1
+    assert "--output is " in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
 def test_an_existing_folder_is_not_replaced(tables):
     with pytest.raises(InputError, match="is not empty"):
         prepare({"train": tables / "test.csv"}, tables / "data")
