@@ -48,8 +48,8 @@ def _average(args: argparse.Namespace) -> None:
         raise InputError("give either checkpoint files, or one folder with --last N or --best N")
     if count is not None:
         paths = choose(paths[0], count, best=args.best is not None)
-    average(paths, args.output)
-    print(f"Wrote {args.output}, the mean of:", *paths, sep="\n  ")
+    used = average(paths, args.output)
+    print(f"Wrote {args.output}, the mean of:", *used, sep="\n  ")
 
 
 def add_commands(commands: Any) -> None:

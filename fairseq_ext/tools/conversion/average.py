@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import logging
+import hashlib
 import math
 import re
 import zipfile
@@ -18,8 +18,6 @@ from ...adapters.model import KEY, PROGRESS, read_raw
 from ...compat.models import drop_fast_path_copies
 from ...files import InputError
 from ..files.atomic import atomic_file
-
-logger = logging.getLogger(__name__)
 
 State = dict[str, Any]
 
@@ -116,31 +114,42 @@ def choose(folder: Path, count: int, *, best: bool) -> list[Path]:
     return [path for *_, path in sorted(ranked.values())[-count:]]
 
 
-def average(paths: Sequence[Path], output: Path) -> None:
-    """All but the floating-point weights comes from the one that was trained longest."""
+def _digest(state: State) -> bytes:
+    digest = hashlib.sha256(str(_updates(state)).encode())
+    for _, tensor in sorted(_tensors(state).items()):
+        digest.update(tensor.detach().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.digest()
+
+
+def average(paths: Sequence[Path], output: Path) -> list[Path]:
+    """Returns those that were used: copies, such as checkpoint_last.pt, count once.
+
+    All but the floating-point weights comes from the one that was trained longest.
+    """
     if any(output.exists() and path.exists() and output.samefile(path) for path in paths):
         raise InputError(f"--output would overwrite the input {output}; choose another file")
     with atomic_file(output) as draft:
         sums: dict[str, Tensor] = {}
         by_updates: dict[int, Path] = {}
+        used: dict[bytes, Path] = {}
         first = None
         for path in paths:
             state = _open(path)
             first = first or _description(state)
             _check_alike(first, _description(state), (paths[0], path))
-            if same := by_updates.get(_updates(state)):
-                logger.warning(f"{same} and {path} are from the same update; both count")
-            by_updates[_updates(state)] = path
-            _add(sums, _tensors(state), path)
+            if (digest := _digest(state)) not in used:
+                used[digest] = by_updates[_updates(state)] = path
+                _add(sums, _tensors(state), path)
             del state
         state = _open(by_updates[max(by_updates)])
-        _replace_by_means(state, sums, len(paths))
+        _replace_by_means(state, sums, len(used))
         state.pop("last_optimizer_state", None)
         for key in ("ema", "ema_fp32_params", "val_loss"):
             state.get("extra_state", {}).pop(key, None)
         state.get("extra_state", {}).get(KEY, {}).pop(PROGRESS, None)
         with draft.open("wb") as file:
             torch.save(state, file)
+    return list(used.values())
 
 
 def _is_mask(tensor: Tensor) -> bool:

@@ -126,22 +126,17 @@ def export_hf(
         config = transformers.AutoConfig.for_model(model_type, **settings)
         theirs = getattr(transformers, f"AutoModelFor{kind}").from_config(config)
 
-        expected = fairseq_logits(ours, config.vocab_size, head)
+        fairseq_logits(ours, config.vocab_size, head)  # so that a spectral norm sets its weight
         copy_weights(ours, theirs, (pair[::-1] for pair in family.pairs(ours, head)))
         if family is ROBERTA:
             theirs.roberta.embeddings.token_type_embeddings.weight.data.zero_()
-        check_agreement(expected, theirs, checkpoint)
+        check_agreement(ours, theirs, checkpoint, head)
         if family is ROBERTA and not head and config.hidden_act == "relu":
             logger.warning(
                 f"{checkpoint} uses relu in its language-model head, which Hugging Face's cannot; "
                 "the export has the encoder alone"
             )
             theirs = theirs.roberta
-        elif family is ROBERTA and not head and config.hidden_act != "gelu":
-            logger.warning(
-                f"{checkpoint} uses {config.hidden_act} in its language-model head, where Hugging "
-                "Face always uses gelu. That head's logits will differ slightly"
-            )
         if family is BART and not head:
             # fairseq's search has five beams, and ends once as many hypotheses have.
             search = {"num_beams": 5, "early_stopping": True, "max_length": limit}

@@ -16,7 +16,7 @@ from ..files.atomic import atomic_folder
 from .families import ACTIVATIONS, BART, FAMILIES, SPEECH, Family
 from .importing import load_weights, loading, save_checkpoint
 from .speech_import import import_speech
-from .transfer import check_agreement, copy_weights, fairseq_logits, import_transformers
+from .transfer import check_agreement, copy_weights, import_transformers
 from .vocabulary import write_vocabulary
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def _check_tokeniser(name: str, tokeniser: Any, embeddings: int) -> None:
 
 
 def _check_settings(name: str, model: Any, family: Family) -> None:
-    """Refuse what fairseq cannot run, and warn of what it runs otherwise."""
+    """Refuse what fairseq cannot run."""
     config, activation = model.config, getattr(model.config, family.activation)
     for key, value in {**_FIXED, **(_FIXED_IN_BART if family is BART else {})}.items():
         if getattr(config, key, value) != value:
@@ -72,16 +72,10 @@ def _check_settings(name: str, model: Any, family: Family) -> None:
         if model.final_logits_bias.any():
             raise InputError(f"{name} has a final_logits_bias, and fairseq's BART has none")
         return
-    if config.layer_norm_eps != 1e-5:
+    if activation == "relu":
         logger.warning(
-            f"{name} has layer_norm_eps {config.layer_norm_eps} and fairseq always uses 1e-5, "
-            "so hidden states will differ slightly"
-        )
-    if activation != "gelu":
-        logger.warning(
-            f"{name} has hidden_act {activation}, which fairseq also uses in the language-model "
-            "head, where Hugging Face uses gelu. That head's logits will differ; classifiers "
-            "do not use it"
+            f"{name} has hidden_act relu, which fairseq also uses in the language-model head, "
+            "where Hugging Face uses gelu. Train that head before you use it; classifiers do not"
         )
 
 
@@ -123,7 +117,7 @@ def _import_text(name: str, folder: Path, output: Path) -> None:
         # fairseq has no token types. RoBERTa only uses the first, which is a constant offset.
         offset = theirs.roberta.embeddings.token_type_embeddings.weight.data[0]
         ours.encoder.sentence_encoder.embed_positions.weight.data += offset
-    check_agreement(fairseq_logits(ours, config.vocab_size), theirs, name)
+    check_agreement(ours, theirs, name)
     cfg.task.data = cfg.model.data = str(output)
     save_checkpoint(folder, cfg, ours, "MaskedLmLoss")
     write_manifest(

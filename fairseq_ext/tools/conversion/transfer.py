@@ -11,6 +11,8 @@ from torch import Tensor
 from ...files import MISSING_EXTRA, InputError
 
 _TOLERANCE = 1e-3
+# For the two settings that one library fixes. It is about what bf16 does to the same logits.
+_ROUGHLY = 1e-2
 
 
 def import_transformers() -> Any:
@@ -44,25 +46,45 @@ def fairseq_logits(model: Any, vocab_size: int, head: str | None = None) -> Tens
     inputs = {"src_tokens": tokens, "src_lengths": torch.tensor([tokens.shape[1]])}
     if hasattr(model, "decoder"):
         inputs["prev_output_tokens"] = tokens.roll(1)
-    if hasattr(model.encoder, "lm_head"):
-        # As in Hugging Face's. Both commands warn of that difference, and no weight depends on it.
-        model.encoder.lm_head.activation_fn = torch.nn.functional.gelu
     return model.eval()(**inputs, classification_head_name=head)[0]
 
 
 @torch.no_grad()
-def check_agreement(expected: Tensor, model: Any, name: object) -> None:
-    """`expected` are `fairseq_logits`. This catches any setting that no named check knows."""
-    for module in model.modules():
+def check_agreement(ours: Any, theirs: Any, name: object, head: str | None = None) -> None:
+    """This catches any setting that no named check knows. It changes both models' settings."""
+    config = theirs.config
+
+    def both() -> tuple[Tensor, Tensor]:
+        found = theirs.eval()(input_ids=_probe(config.vocab_size)).logits
+        return fairseq_logits(ours, config.vocab_size, head), found
+
+    lm_head, activation = getattr(ours.encoder, "lm_head", None), getattr(config, "hidden_act", "")
+    # With relu the two language-model heads are different functions, and neither is promised.
+    if lm_head and activation == "relu":
+        lm_head.activation_fn = torch.nn.functional.gelu
+    gap = _gap(*both())
+    # With the two settings made the same, the trial can be strict about all else.
+    if lm_head:
+        lm_head.activation_fn = torch.nn.functional.gelu
+    for module in theirs.modules():
         if isinstance(module, torch.nn.LayerNorm):
-            module.eps = 1e-5  # as in fairseq; `import-hf` has warned of another
-    logits = model.eval()(input_ids=_probe(model.config.vocab_size)).logits
-    check_close(expected, logits, name, "a trial text")
+            module.eps = 1e-5
+    check_close(*both(), name, "a trial text")
+    if not gap < _ROUGHLY:
+        raise InputError(
+            f"{name} has layer_norm_eps {config.layer_norm_eps} and hidden_act {activation}. "
+            "fairseq's eps is always 1e-5 and Hugging Face's language-model head always has gelu, "
+            f"which here changes the logits by {gap:.2g} of the largest. To import it all the "
+            "same, set layer_norm_eps to 1e-5 in a copy of its config.json"
+        )
+
+
+def _gap(expected: Tensor, found: Tensor) -> float:
+    return float((found - expected).abs().max() / expected.abs().max().clamp(min=1e-3))
 
 
 def check_close(expected: Tensor, found: Tensor, name: object, trial: str) -> None:
-    gap = float((found - expected).abs().max() / expected.abs().max().clamp(min=1e-3))
-    if not gap < _TOLERANCE:
+    if not (gap := _gap(expected, found)) < _TOLERANCE:
         raise InputError(
             f"{name} cannot be converted: on {trial}, fairseq's logits and Hugging Face's "
             f"differ by {gap:.2g} of the largest. It has weights that are not finite, or a setting "

@@ -66,6 +66,18 @@ def test_chooses_from_a_folder(saved, tmp_path, capsys, flag):
     assert "not 9" in average(capsys, folder, flag, 9, "--output", tmp_path / "mean.pt")[1]
 
 
+def test_a_copy_counts_once_and_another_run_counts(saved, tmp_path, capsys):
+    paths = [saved[0] / f"checkpoint_{name}.pt" for name in ("1_1", "1_2")]
+    paths.append(shutil.copy(paths[1], tmp_path / "checkpoint_last.pt"))
+    state = safe_load(paths[1])
+    state["model"][FC] += 1
+    torch.save(state, other := tmp_path / "other.pt")
+    _, log = average(capsys, *paths, other, "--output", tmp_path / "mean.pt")
+    expected = sum(weights(path)[FC] for path in (*paths[:2], other)) / 3
+    torch.testing.assert_close(weights(tmp_path / "mean.pt")[FC], expected)
+    assert "checkpoint_last" not in log
+
+
 def test_halves_and_counters(saved, tmp_path, capsys):
     for update, (weight, count) in enumerate([(1, 7), (1 + 2**-10, 9)], 1):
         state = safe_load(saved[0] / f"checkpoint_1_{update}.pt")

@@ -118,7 +118,7 @@ def test_dropout_rates_go_there_and_back(tmp_path, kind, rates):
 
 
 def test_a_warning_does_not_skip_the_trial(tmp_path, monkeypatch):
-    source = save_tiny("roberta", tmp_path / "hf", hidden_act="relu", layer_norm_eps=1e-2)
+    source = save_tiny("roberta", tmp_path / "hf", hidden_act="relu", layer_norm_eps=1e-12)
     import_hf(str(source), tmp_path / "in")
     export_hf(tmp_path / "in/model.pt", tmp_path / "out")
     monkeypatch.delitem(ROBERTA.language_head, "lm_head.dense")

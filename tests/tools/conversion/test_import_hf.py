@@ -98,6 +98,7 @@ def test_bart_gives_hugging_faces_logits_and_greedy_output(pretrained, kind):
     [
         ("roberta", {"hidden_act": "silu"}, "has hidden_act silu; fairseq has gelu"),
         ("roberta", {"is_decoder": True}, "has is_decoder True"),
+        ("roberta", {"layer_norm_eps": 0.3}, "has layer_norm_eps 0.3 .* changes the logits by"),
         ("bart", {"activation_function": "silu"}, "has activation_function silu"),
         ("bart", {"tie_word_embeddings": False}, "has tie_word_embeddings False"),
         ("bart", {"decoder_start_token_id": 0}, "has decoder_start_token_id 0"),
@@ -113,4 +114,10 @@ def test_a_setting_that_fairseq_lacks_is_refused_by_name(tmp_path, kind, setting
 def test_a_setting_that_fairseq_runs_otherwise_is_warned_of_by_name(tmp_path, caplog):
     source = save_tiny("roberta", tmp_path / "hf", hidden_act="relu", layer_norm_eps=1e-12)
     import_hf(str(source), tmp_path / "out")
-    assert "has hidden_act relu" in caplog.text and "has layer_norm_eps 1e-12" in caplog.text
+    assert "has hidden_act relu" in caplog.text
+
+
+def test_settings_that_hardly_matter_are_measured_and_pass(tmp_path, caplog):
+    source = save_tiny("roberta", tmp_path / "hf", hidden_act="gelu_new", layer_norm_eps=1e-12)
+    import_hf(str(source), tmp_path / "out")
+    assert not [record for record in caplog.records if record.name.startswith("fairseq_ext")]
