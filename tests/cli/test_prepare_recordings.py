@@ -235,6 +235,8 @@ def test_refusals_leave_no_folder(flags, message, prepare, table, teacher):
     [
         ("", "Don’t  e-mail\nİ|x", "d o n ' t | e | m a i l | i | x |"),
         ("", "İzmir IŞIK", "i z m i r | ı ş ı k |"),
+        ("|AB", "bog‘lari", "B O G ' L A R I |"),
+        ("|abʻ’", "bog‘ it's", "b o g ʻ | i t ’ s |"),
         ("|AB", "kır kir", "K I R | K İ R |"),
         ("", "bog‘lari tog‘ o`zbek", "b o g ' l a r i | t o g ' | o ' z b e k |"),
         ("", "‘it’s so’ ‚ja‘", "i t ' s | s o | j a |"),

@@ -1,20 +1,24 @@
 import shutil
 import zipfile
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import soundfile
 import torch
 from fairseq.checkpoint_utils import load_model_ensemble
+from fairseq.data import Dictionary
 from hypothesis import given
 from hypothesis import strategies as st
 
 from examples.speech.run import transcribe_with_transformers
 from fairseq_ext.cli import main
 from fairseq_ext.compat.older import ctc_task
+from fairseq_ext.files.text import TextFile
 from fairseq_ext.tools.conversion.import_hf import import_hf
 from fairseq_ext.tools.transcription.recogniser import windows
+from fairseq_ext.tools.transcription.references import read_references
 from tests.support.commands import run, train
 from tests.support.hugging_face import save_tiny_speech
 from tests.support.recognisers import fine_tuning, write_encoder
@@ -197,6 +201,19 @@ def test_references_are_words_or_labels(transcribe, data, tmp_path, name, line, 
     (tmp_path / name).write_text(line)
     printed = transcribe(data / "audio/0test.wav", "--references", tmp_path / name)[1]
     assert f"in the {words} words of" in printed
+
+
+@pytest.mark.parametrize(
+    ("letters", "words"),
+    [("KIİRBOG'", ["KIR", "KİR", "BOG'"]), ("kıirbog'", ["kır", "kir", "bog'"])],
+)
+def test_references_are_spelled_as_prepare_spells(tmp_path, letters, words):
+    dictionary = Dictionary()
+    for letter in f"|{letters}":
+        dictionary.add_symbol(letter)
+    recogniser = SimpleNamespace(dictionary=dictionary, joining="letter", labels="ltr")
+    (path := tmp_path / "a.txt").write_text("kır kir bog‘\nKIR KİR BOG‘\n", encoding="utf-8")
+    assert read_references(TextFile(path), 2, recogniser) == [words, words]
 
 
 def test_an_unknown_letter_never_matches_unk(transcribe, imported_ctc, data, tmp_path, caplog):

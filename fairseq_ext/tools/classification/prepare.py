@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,6 +22,8 @@ from .binarise import binarise, token_ids
 from .commands import Base, classification_command
 from .labels import LabelNames
 from .tokenisers import dictionary_tokeniser, hugging_face_tokeniser, words
+
+logger = logging.getLogger(__name__)
 
 MAX_CLASSES = 100_000
 MAX_WORDS = 30_000
@@ -131,6 +134,10 @@ def prepare(
     tables = {split: Table(path, columns, Reading(**reading)) for split, path in splits.items()}
     train = tables["train"]
     counts = {"train": _count_labels(train, regression, None)}
+    # Only the user knows whether "us" and "US" are two classes.
+    for names in LabelNames(counts["train"]).look_alikes()[:20]:
+        listed = " and ".join(f"{name!r} ({counts['train'][name]:,})" for name in names)
+        logger.warning(f"{train.path} has the classes {listed}; if they are one, write them alike")
     for split, table in tables.items():
         if split != "train":
             counts[split] = _count_labels(table, regression, counts["train"])

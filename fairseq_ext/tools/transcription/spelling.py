@@ -16,7 +16,8 @@ _SIGNS = regex.compile(
     # Single quotes that come as a pair.
     (?P<quote> (?<!\w) [\u2018\u201a] | (?<= (?<!\w) [\u2018\u201a] [^\u2018\u201a]{1,500} )
                                         [\u2018\u2019] (?!\w) )
-    # Uzbek's o' and g' are typed with any of these.
+    # Uzbek's o' and g' are letters of their own.
+    | (?P<uzbek> (?<=[oOgG]) (?: \u2018 | ` (?=\p{L}) ) )
     | (?P<apostrophe> ['\u2019] | (?<=[\p{L}\p{M}]) [\u2018\u201b\u2032]
                       | (?<=[\p{L}\p{M}]) [`\u00b4] (?=\p{L}) )
     # Catalan's middle dot, Hebrew's geresh and gershayim, and the signs within a number.
@@ -79,7 +80,9 @@ class Spelling:
         sign, kind = match[0], match.lastgroup
         if sign in self._known or sign in _JOINERS or kind == "spelling":
             return sign
-        if kind == "apostrophe" and "'" in self._known:
-            return "'"
+        if kind == "uzbek":
+            return next((x for x in "\u02bb\u2018" if x in self._known), "'")
+        if kind == "apostrophe" and (own := [x for x in "'\u2019" if x in self._known]):
+            return own[0]
         self.removed[sign] += 1
         return "" if kind in ("apostrophe", "silent") else " "

@@ -80,7 +80,7 @@ def test_a_column_with_nothing_to_learn_from_is_refused(tmp_path, header, texts,
     assert list(tmp_path.iterdir()) == [table]
 
 
-def test_another_split_may_write_its_labels_otherwise(tmp_path):
+def test_another_split_may_write_its_labels_otherwise(tmp_path, caplog):
     def prepared(name, labels):
         train = write_csv(tmp_path / "t.csv", [("x", y) for y in ("true", "1", "us", "US")])
         valid = write_csv(tmp_path / "v.csv", [("x", y) for y in labels])
@@ -90,6 +90,7 @@ def test_another_split_may_write_its_labels_otherwise(tmp_path):
     assert prepared("a", ["US", "1.0", "TRUE"]) == prepared("b", ["US", "1", "true"])
     with pytest.raises(InputError, match="'Us' does not occur"):
         prepared("c", ["Us"])
+    assert "has the classes 'us' (1) and 'US' (1); if they are one" in caplog.text
 
 
 @pytest.mark.parametrize("output", ["run-12:30", "12:30/data", "data ", "${x}", "a\nb"])
