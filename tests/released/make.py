@@ -41,6 +41,14 @@ PRESETS = {
     ),
     "noised-classifier": RUNS["classifier"].removesuffix(" --r3f-lambda 0"),
 }
+# From 07922ee on, whose repair of --amp left no mark in the checkpoint of a stock criterion.
+AMP = (
+    f"pairs {TRAINING} {_SIZES.format('encoder')} {_SIZES.format('decoder')} --arch transformer "
+    "--disable-validation --amp --optimizer adam --lr 1e-3"
+)
+_TRAIN_UNDER_AMP = (
+    "import faults, fairseq_cli.train; faults.amp_on_cpu(); fairseq_cli.train.cli_main()"
+)
 SAVED_AT, UNBROKEN_UNTIL = 3, 6
 
 
@@ -71,11 +79,17 @@ def main(commit):
                     f"fairseq-train {flags} --user-dir fairseq_ext --max-update {updates} "
                     f"--save-dir {name}-{updates} && rm -f {name}-{updates}/checkpoint_best.pt"
                 )
+        shell(f"cp {ROOT}/tests/support/faults.py .")
+        for updates in (SAVED_AT, UNBROKEN_UNTIL):
+            shell(
+                f"python -Bc '{_TRAIN_UNDER_AMP}' {AMP} --max-update {updates} "
+                f"--save-dir amp-{updates} && rm -f amp-{updates}/checkpoint_best.pt"
+            )
         shell(
             f"fairseq-ext predict classifier-{SAVED_AT}/checkpoint_last.pt --input table.csv "
             "--output predicted.jsonl --output-logits"
         )
-        shell("rm -r fairseq_ext text.* pairs/*.log")
+        shell("rm -r fairseq_ext faults.py text.* pairs/*.log")
         shell(f"tar cJf {Path(__file__).with_name(commit)}.tar.xz --numeric-owner *")
 
 

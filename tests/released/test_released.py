@@ -12,11 +12,12 @@ import torch
 from fairseq.checkpoint_utils import load_checkpoint_to_cpu
 
 import fairseq_ext
-from tests.released.make import PRESETS, RUNS, SAVED_AT, UNBROKEN_UNTIL
+from tests.released.make import AMP, PRESETS, RUNS, SAVED_AT, UNBROKEN_UNTIL
+from tests.support import faults
 from tests.support.commands import ON_MAIN, USER_DIR, assert_same_weights, run
 
 pytestmark = pytest.mark.skipif(ON_MAIN, reason="it cannot load the release's checkpoints")
-RELEASES = {"3f90e0f": RUNS, "fceed8e": RUNS | PRESETS, "44b9de2": RUNS | PRESETS}
+RELEASES = {"3f90e0f": RUNS, **dict.fromkeys(("fceed8e", "44b9de2", "07922ee"), RUNS | PRESETS)}
 
 
 @pytest.fixture(params=RELEASES)
@@ -47,6 +48,20 @@ def test_resumes_to_where_that_release_went(stored, name):
     assert_same_weights(ours["model"], theirs["model"])
     # The window of the running statistics has come along.
     assert resumed.column("loss_run_mean")[0] != resumed.column("loss")[0]
+
+
+@pytest.mark.parametrize("stored", ["07922ee"], indirect=True)
+def test_a_stock_criterion_under_amp_keeps_the_repair_that_it_had(stored):
+    def weights(updates):
+        return load_checkpoint_to_cpu(f"{stored}/amp-{updates}/checkpoint_last.pt")["model"]
+
+    before, theirs = weights(SAVED_AT), weights(UNBROKEN_UNTIL)
+    flags = f"{AMP} --save-dir amp-{SAVED_AT} --max-update {UNBROKEN_UNTIL}"
+    ours = run("train", flags, prelude=[partial(os.chdir, stored), faults.amp_on_cpu]).weights
+    # By the length of the steps, since processors round their halves differently.
+    name = "decoder.output_projection.weight"
+    ours, theirs = ((x[name] - before[name]).norm() for x in (ours, theirs))
+    torch.testing.assert_close(ours, theirs, rtol=0.02, atol=0)
 
 
 def test_its_fingerprint_still_guards_the_labels(stored):
