@@ -37,6 +37,15 @@ def test_a_model_of_the_users_own_with_other_positions(data, criterion):
         ours(model, sample)
 
 
+@pytest.mark.parametrize("name", ["HubertModel", "Wav2Vec2Model", "Data2VecTextModel"])
+def test_a_namesake_of_fairseqs_model_is_served(data, name):
+    _, model, criterion, sample = build(data, f"{TRANSFORMER} --criterion fused_cross_entropy")
+    expected = criterion(model, sample)[0]
+    model.__class__ = type(name, (type(model),), {"__module__": "mine.models"})
+    model.load_state_dict(model.state_dict())
+    assert criterion(model, sample)[0] == expected and not hasattr(model.encoder, "target_model")
+
+
 def test_two_views_of_a_time_major_output_are_refused(data):
     _, model, criterion, sample = build(data, f"{TRANSFORMER} --criterion {TOKEN_LEVEL[-1]}")
     model.register_forward_hook(lambda _, __, output: (output[0].transpose(0, 1), output[1]))

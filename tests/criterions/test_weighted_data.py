@@ -339,6 +339,20 @@ def test_the_log_gives_the_weights_and_says_if_they_changed(data, tmp_path):
     assert "weights have changed since the checkpoint" in fit(3, lambda line: weight_of(line + 1))
 
 
+@pytest.mark.parametrize("kind", ["sentence", "corpus"])
+@pytest.mark.sampled("sentence")
+def test_resuming_without_the_weights_is_refused_unless_it_is_meant(data, tmp_path, kind):
+    def fit(flags, **how):
+        return train(data, tmp_path, f"{SMOOTHED} --disable-validation {flags}", **how)
+
+    weights = write_weights(tmp_path, 40) if kind == "sentence" else "--corpus-weights train=2"
+    fit(f"{weights} --max-update 1")
+    refused = fit("--max-update 2 --reset-meters", check=False)
+    assert f"--{kind}-weights is not given" in refused.log.splitlines()[-1]
+    assert not refused.records()
+    assert fit("--max-update 2 --reset-dataloader").column("num_updates") == [2]
+
+
 def test_the_training_split_is_validated_unweighted(shards, tmp_path):
     flags = f"{SMOOTHED} {write_weights(tmp_path, 54)} --corpus-weights train1=0.3 --max-update 1"
     flags += " --label-smoothing 0 --valid-subset valid,train"

@@ -1,15 +1,17 @@
 """What is wrong with a job's data is found before its first update."""
 
+import re
 import shutil
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
-from fairseq import options
+from fairseq import options, tasks
 from fairseq_cli import preprocess
 
 from fairseq_ext.adapters.corpora import check_labels
 from tests.support.commands import TRANSFORMER, run, train
-from tests.support.models import HUBERT, LANGUAGE_MODEL, SPEECH, build
+from tests.support.models import HUBERT, LANGUAGE_MODEL, MULTILINGUAL, SPEECH, build, parsed
 
 CTC, FUSED = "--criterion fused_ctc", "--criterion fused_cross_entropy"
 
@@ -59,6 +61,41 @@ def test_huberts_clusters_beyond_its_dictionary(copy):
     edit(copy / "audio/dict.km.txt", lambda _: "0 1\n")
     with pytest.raises(ValueError, match="wrong dictionary"):
         check(copy, f"{HUBERT} --criterion fused_hubert")
+
+
+@pytest.mark.parametrize(("rate", "refused"), [(100, True), (25, True), (52, False)])
+def test_huberts_labels_at_another_rate(data, rate, refused):
+    message = r"train\.km has 50 labels for each second of audio, but label_rate is"
+    with pytest.raises(ValueError, match=message) if refused else nullcontext():
+        check(data, f"{HUBERT} --label-rate {rate} --criterion fused_hubert")
+
+
+@pytest.mark.parametrize(
+    ("model", "names"),
+    [
+        (TRANSFORMER, ["src", "tgt"]),
+        *(
+            (flags, ["src of src-tgt", "tgt of src-tgt", "src of src-alt", "alt of src-alt"])
+            for flags in MULTILINGUAL.values()
+        ),
+    ],
+    ids=["translation", *MULTILINGUAL],
+)
+def test_each_language_is_named(data, tmp_path, caplog, model, names):
+    folder = tmp_path / ("" if model == TRANSFORMER else "multi")
+    for target in ("tgt",) if model == TRANSFORMER else ("tgt", "alt"):
+        for side, text in (("src", "src"), (target, "tgt")):
+            shutil.copy(data.parent / f"train.{text}", tmp_path / f"text.{side}")
+        flags = f"-s src -t {target} --trainpref {tmp_path}/text --destdir {tmp_path}/{target}"
+        flags += " --joined-dictionary --nwordssrc 24"
+        preprocess.main(options.get_preprocessing_parser().parse_args(flags.split()))
+        shutil.copytree(tmp_path / target, folder, dirs_exist_ok=True)
+    caplog.set_level("INFO")
+    flags = f"{model} {FUSED} --max-source-positions 64 --max-target-positions 64"
+    task = tasks.setup_task(parsed(tmp_path, flags))
+    task.load_dataset("train")
+    check_labels(task, "train", training=True)
+    assert re.findall(r"of the labels of train in (.*?) \(", caplog.text) == names
 
 
 def test_speech_to_text_with_a_cut_vocabulary_and_a_wrong_one(copy, caplog):

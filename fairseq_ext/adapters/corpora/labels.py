@@ -1,18 +1,21 @@
-"""Labels that the dictionary lacks, which fairseq trains on as <unk> without a word."""
+"""Labels that do not suit their dictionary or their rate, which fairseq trains on all the same."""
 
 from __future__ import annotations
 
 import copy
 import logging
+import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
 from fairseq.data import AddTargetDataset, LanguagePairDataset, TokenBlockDataset
 from fairseq.data.audio.speech_to_text_dataset import SpeechToTextDataset
 
-from ...compat.older import class_if_any, speech_target, transcript
+from ...compat.older import class_if_any, settings_of, speech_target, transcript
+from .origins import is_multilingual, pairs_of
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +30,8 @@ class Labels(NamedTuple):
     counts: Counter[str]
     dictionary: Any
     kind: Literal["text", "transcripts", "clusters"]
+    name: str | None = None
+    """The language, or whatever else tells these from the split's other labels."""
 
 
 def _count(lines: int, units: Callable[[int], list[str]], most: int = _MOST_LINES) -> Counter[str]:
@@ -57,10 +62,33 @@ def _of_hubert(dataset: Any, place: int) -> Labels:
     text.label_processors = None
     counts = _count(len(text), lambda line: text.get_label(line, place).split())
     dictionary = getattr(dataset.label_processors[place], "dictionary", None)
-    return Labels(counts, dictionary, "clusters" if text.label_rates[place] > 0 else "transcripts")
+    paths = getattr(dataset, "label_paths", ())
+    name = Path(paths[place]).suffix[1:] if len(paths) > 1 else None
+    if text.label_rates[place] <= 0:
+        return Labels(counts, dictionary, "transcripts", name)
+    _check_rate(text, place, paths[place] if paths else "the data")
+    return Labels(counts, dictionary, "clusters", name)
 
 
-def _labels(dataset: Any, task: Any) -> Iterator[Labels]:
+def _check_rate(text: Any, place: int, source: str) -> None:
+    """By the median, so that a few bad clips are left to fairseq's own warnings."""
+    rate = text.label_rates[place]
+    clips = [
+        (len(text.get_label(line, place).split()), text.sizes[line] / text.sample_rate)
+        for line in range(0, len(text), len(text) // _MOST_BINARISED + 1)
+    ]
+    found = statistics.median(count / seconds for count, seconds in clips)
+    gap = statistics.median(abs(count / rate - seconds) for count, seconds in clips)
+    # A clip loses a frame or two at its ends, for which fairseq allows 0.1 seconds.
+    if gap > 0.1 and abs(found / rate - 1) > 0.05:
+        raise ValueError(
+            f"{source} has {found:.3g} labels for each second of audio, but label_rate is "
+            f"{rate:g}, so frames would get the labels of other frames; give the labels' own rate "
+            "as --label-rate (model.label_rate and task.label_rate), and check the sample_rate"
+        )
+
+
+def _labels(dataset: Any, task: Any, pair: str | None = None) -> Iterator[Labels]:
     if isinstance(dataset, AddTargetDataset):
         if dictionary := getattr(dataset.process_label, "dictionary", None):
             counts = _count(len(dataset), lambda line: transcript(dataset, line).split())
@@ -70,11 +98,12 @@ def _labels(dataset: Any, task: Any) -> Iterator[Labels]:
     elif isinstance(dataset, SpeechToTextDataset):
         if dataset.tgt_texts is not None:
             counts = _count(len(dataset), lambda n: speech_target(dataset, n).split(), 10_000)
-            yield Labels(counts, dataset.tgt_dict, "text")
+            yield Labels(counts, dataset.tgt_dict, "text", getattr(dataset, "split", None))
     elif isinstance(dataset, LanguagePairDataset):
-        for lines, dictionary in ((dataset.src, dataset.src_dict), (dataset.tgt, dataset.tgt_dict)):
+        sides = (dataset.src, dataset.src_dict), (dataset.tgt, dataset.tgt_dict)
+        for (lines, dictionary), name in zip(sides, _languages(task, pair), strict=True):
             if lines is not None and dictionary is not None:
-                yield _of_text(lines, dictionary)
+                yield _of_text(lines, dictionary)._replace(name=name)
     elif isinstance(dataset, TokenBlockDataset):
         if (dictionary := vars(task).get("dictionary")) is not None:
             yield _of_text(dataset.dataset, dictionary)
@@ -83,7 +112,22 @@ def _labels(dataset: Any, task: Any) -> Iterator[Labels]:
         parts = own.get("datasets") or own.get("defn") or [own.get("dataset")]
         for part in parts.values() if isinstance(parts, Mapping) else parts:
             if part is not None:
-                yield from _labels(part, task)
+                yield from _labels(part, task, pair)
+
+
+def _languages(task: Any, pair: str | None) -> list[str]:
+    if pair:
+        languages = pair.split("-") if pair.count("-") == 1 else ("the source", "the target")
+        return [f"{language} of {pair}" for language in languages]
+    settings = settings_of(task)
+    return [getattr(settings, f"{x}_lang", None) or f"the {x}" for x in ("source", "target")]
+
+
+def _labels_of_split(task: Any, split: str) -> Iterator[Labels]:
+    dataset = task.datasets.get(split)
+    pairs = pairs_of(task, split, dataset) if is_multilingual(task) else None
+    for pair, part in pairs.items() if pairs else [(None, dataset)]:
+        yield from _labels(part, task, pair)
 
 
 def _is_wrong(labels: Labels, unknown: Counter[str], training: bool) -> bool:
@@ -105,15 +149,16 @@ def _is_wrong(labels: Labels, unknown: Counter[str], training: bool) -> bool:
 
 
 def check_labels(task: Any, split: str, training: bool) -> None:
-    """Raise if they show that the dictionary is the wrong one. Else count them in the log."""
+    """Raise if they show the dictionary or `label_rate` to be wrong. Else log those unknown."""
     said = set()
-    for labels in _labels(task.datasets.get(split), task):
+    for labels in _labels_of_split(task, split):
         counts, known = labels.counts, getattr(labels.dictionary, "indices", labels.counts)
         if not (unknown := Counter({x: count for x, count in counts.items() if x not in known})):
             continue
         units = (f"{unit} {count / counts.total():.2%}" for unit, count in unknown.most_common(8))
+        where = split if labels.name in (None, split) else f"{split} in {labels.name}"
         found = (
-            f"the dictionary lacks {unknown.total() / counts.total():.2%} of the labels of {split} "
+            f"the dictionary lacks {unknown.total() / counts.total():.2%} of the labels of {where} "
             f"({unknown.total():,} of the {counts.total():,} read), which become <unk>: "
             + ", ".join(units)
         )

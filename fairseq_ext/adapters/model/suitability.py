@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from .wrappers import uncompiled
 
+# Its example data2vec is imported as a --user-dir, under any name.
+_FAIRSEQS = re.compile(r"fairseq\.|.*\.data2vec_(audio|text)$")
 # By the name of the class or of a base class, since some are in fairseq's examples.
 _BETTER = {
     "SentencePredictionTask": ("trains a classifier", "sentence_prediction_r3f"),
@@ -25,7 +28,11 @@ _BETTER = {
 
 
 def class_names_of(thing: Any) -> list[str]:
-    return [cls.__name__ for cls in type(uncompiled(thing)).__mro__]
+    """Of its class and that one's bases. Only fairseq's are bare, so no namesake passes for one."""
+    return [
+        cls.__name__ if _FAIRSEQS.match(cls.__module__) else f"{cls.__module__}.{cls.__name__}"
+        for cls in type(uncompiled(thing)).__mro__
+    ]
 
 
 def _unsuited(name: str, reason: str, criterion: str) -> ValueError:

@@ -6,6 +6,7 @@ import logging
 from typing import Any
 
 from ..corpora import check_labels, file_name, weights_in_use
+from .stored import DATA_WEIGHTS
 from .streams import streams_kept
 
 logger = logging.getLogger(__name__)
@@ -53,8 +54,15 @@ def note_weights(task: Any, stored: dict[str, Any]) -> None:
     now = weights_in_use(task)
     if now:
         logger.info(f"the training data has {now}")
-    if (then := stored.get("data_weights", now)) != now:
+    then = stored.get(DATA_WEIGHTS, now)
+    for kind in ("sentence", "corpus"):
+        if f"{kind} weights" in then and f"{kind} weights" not in now:
+            raise ValueError(
+                f"this run was trained with {then}, and --{kind}-weights is not given; give it "
+                "again, or --reset-dataloader to go on without"
+            )
+    if then != now:
         logger.warning(
             f"the data's weights have changed since the checkpoint, which had {then or 'none'}"
         )
-    stored["data_weights"] = now
+    stored[DATA_WEIGHTS] = now

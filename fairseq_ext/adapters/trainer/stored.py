@@ -11,6 +11,7 @@ from .precision import precision_state, restore_precision
 from .streams import Streams
 
 VERSION = 1
+DATA_WEIGHTS = "data_weights"
 
 
 def _patience() -> dict[str, Any]:
@@ -52,7 +53,10 @@ class StoredState:
         stored = extra_state.get(KEY, {})
         # Taken out, since fairseq-train keeps `extra_state` until it ends.
         progress = stored.pop(PROGRESS, {})
+        weights = stored.pop(DATA_WEIGHTS, None)
         self.data.update(stored if meters else {})
+        if weights is not None and not trainer.cfg.checkpoint.reset_dataloader:
+            self.data[DATA_WEIGHTS] = weights
         # A release that knows no such entry hands an earlier update's on.
         if progress.get("num_updates") == trainer.get_num_updates():
             restore_precision(trainer, progress["precision"])
