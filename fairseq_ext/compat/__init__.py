@@ -6,7 +6,6 @@ loads this package under another name, so its imports are relative and light.
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -25,14 +24,15 @@ from . import (
     older,
     presets,
     python_versions,
+    resuming,
     saving,
     speech,
     stored_configs,
     tasks,
 )
+from .changes import SWITCH as SWITCH
+from .changes import is_enabled
 from .imports import Repair, watcher
-
-SWITCH = "FAIRSEQ_EXT_NO_REPAIRS"
 
 REPAIRS = (
     Repair("safe-checkpoints", checkpoints.LOADING_MODULES, checkpoints.load_safely),
@@ -44,6 +44,7 @@ REPAIRS = (
     ),
     Repair("fresh-criterion", ("fairseq.trainer",), checkpoints.start_criterion_afresh),
     Repair("older-tasks", ("fairseq.checkpoint_utils",), stored_configs.tolerate_lost_keys),
+    Repair("lost-flags", ("fairseq.checkpoint_utils",), stored_configs.tolerate_lost_flags),
     Repair("better-transformer", ("fairseq.modules.transformer_layer",), models.disable_fast_path),
     Repair("optional-types", ("fairseq.dataclass.utils",), python_versions.read_optional_types),
     Repair("forked-workers", ("fairseq.data.iterators",), python_versions.fork_loader_workers),
@@ -52,6 +53,7 @@ REPAIRS = (
     Repair("prefetch-at-exit", ("fairseq.data.iterators",), loading.end_prefetching_at_exit),
     Repair("remainder-resume", ("fairseq.data.iterators",), loading.resume_before_remainder),
     Repair("stale-loader", ("fairseq.trainer",), epochs.renew_stale_loader),
+    Repair("stale-crops", ("fairseq.trainer",), epochs.renew_crops),
     Repair("racing-masks", ("fairseq.trainer",), epochs.draw_in_one_thread),
     Repair("long-lines", ("fairseq.data.token_block_dataset",), loading.widen_block_sizes),
     Repair("cached-data", ("fairseq.data.indexed_dataset",), loading.read_before_prefetch),
@@ -62,6 +64,7 @@ REPAIRS = (
     Repair("spectral-heads", models.CLASSIFIER_MODULES, models.reload_spectral_heads),
     Repair("wav2vec-seq2seq", ("fairseq.models.wav2vec.wav2vec2_asr",), models.pad_decoder_inputs),
     Repair("fine-tuned-w2v-path", speech.W2V_MODULES, speech.take_encoder_of_fine_tuned),
+    Repair("empty-masks", ("fairseq.data.data_utils",), speech.allow_empty_masks),
     Repair("kenlm-decoder", ("fairseq.criterions.ctc",), speech.start_kenlm_decoder),
     Repair("data2vec-text", ("fairseq.models.fairseq_model",), models.reload_data2vec_text),
     Repair("nan-detector", ("fairseq.nan_detector",), models.detect_nan_by_tensor_hooks),
@@ -106,6 +109,8 @@ REPAIRS = (
     Repair("spawned-criterions", ("fairseq.criterions",), presets.register_before_building),
     Repair("criterion-names", ("fairseq.tasks", "fairseq.models"), presets.answer_to_both_names),
 )
+# It has no switch: a run's checkpoints must also say that a repair was turned off.
+_RECORD = Repair("record-of-repairs", ("fairseq.trainer",), resuming.keep_repairs_of_run)
 # Repairs that last only while a module is imported, each with the first Python that needs it.
 WHILE_IMPORTING = {
     "dataclass-defaults": ((3, 11), python_versions.hashable_dataclasses),
@@ -116,10 +121,6 @@ WHILE_IMPORTING = {
 }
 # The others wrap functions whose arguments differ in a copy that is too old for our criterions.
 _FOR_ANY_COPY = ("safe-checkpoints", "numpy-aliases", "optional-types", "own-user-dir")
-
-
-def _enabled(name: str) -> bool:
-    return not {"1", "all", name} & set(os.environ.get(SWITCH, "").split(","))
 
 
 def _apply(repair: Repair, module: ModuleType) -> None:
@@ -140,12 +141,12 @@ def install() -> None:
         return
     watch.installed = True
     for name, (since, context) in WHILE_IMPORTING.items():
-        if _enabled(name) and sys.version_info >= since:
+        if is_enabled(name) and sys.version_info >= since:
             watch.while_importing.append(context)
             watch.applied.add(name)
     after_import("fairseq.dataclass.initialize", presets.register_user_dir)
-    for repair in REPAIRS:
-        if _enabled(repair.name):
+    for repair in (*REPAIRS, _RECORD):
+        if repair is _RECORD or is_enabled(repair.name):
             for module in repair.modules:
                 after_import(module, partial(_apply, repair))
 
@@ -156,4 +157,4 @@ def after_import(name: str, action: Callable[[ModuleType], object]) -> None:
 
 
 def repairs_in_force() -> list[str]:
-    return sorted(watcher().applied)
+    return sorted(watcher().applied - {_RECORD.name})

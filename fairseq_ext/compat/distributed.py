@@ -8,6 +8,7 @@ from functools import wraps
 from types import ModuleType
 from typing import Any
 
+from .changes import mends
 from .models import fast_path_copies
 
 DDP_MODULE = "fairseq.models.distributed_fairseq_model"
@@ -57,6 +58,10 @@ def end_no_sync_on_error(module: ModuleType) -> bool:
         before, self.accumulate_grads = self.accumulate_grads, True
         try:
             yield
+        except RuntimeError as error:
+            if "out of memory" in str(error):  # any other ends the run
+                mends("legacy-ddp-recovery")
+            raise
         finally:
             self.accumulate_grads = before
 
@@ -111,11 +116,13 @@ def skip_empty_batches(module: ModuleType) -> bool:
     valid_step = module.FairseqTask.valid_step
 
     @wraps(valid_step)
-    def step_unless_empty(self: Any, sample: Any, model: Any, criterion: Any) -> Any:
+    def step_unless_empty(
+        self: Any, sample: Any, model: Any, criterion: Any, *args: Any, **options: Any
+    ) -> Any:
         empty = isinstance(sample, dict) and not sample
         if empty and type(criterion).__module__.startswith("fairseq."):
             return 0, 0, {}
-        return valid_step(self, sample, model, criterion)
+        return valid_step(self, sample, model, criterion, *args, **options)
 
     module.FairseqTask.valid_step = step_unless_empty
     return True
@@ -131,7 +138,7 @@ def use_averaged_gradients(module: ModuleType) -> bool:
     @wraps(average)
     def all_reduce_grads(self: Any, model: Any) -> None:
         average(self, model)
-        if hasattr(model, "all_reduce_grads"):
+        if hasattr(model, "all_reduce_grads") and not self._needs_sync and mends("fp16-recovery"):
             self._needs_sync = True
 
     module.FP16Optimizer.all_reduce_grads = all_reduce_grads
@@ -150,9 +157,11 @@ def keep_amp_in_step(module: ModuleType) -> bool:
         norm = clip(self, max_norm, aggregate_norm_fn)
         # An overflow in another rank's shard. The step looks at the gradients again, and skips.
         if aggregate_norm_fn and self.scaler.is_enabled() and not norm.isfinite().all():
-            for parameter in self.params:
-                if parameter.grad is not None:
-                    parameter.grad.fill_(module.torch.inf)
+            own = self.scaler._found_inf_per_device(self.optimizer).values()
+            if not any(own) and mends("amp-recovery"):
+                for parameter in self.params:
+                    if parameter.grad is not None:
+                        parameter.grad.fill_(module.torch.inf)
         return norm
 
     module.AMPOptimizer.clip_grad_norm = clip_grad_norm

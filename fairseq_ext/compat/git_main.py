@@ -7,6 +7,7 @@ from functools import wraps
 from types import ModuleType
 from typing import Any
 
+from .changes import mends
 from .imports import source_has
 
 
@@ -25,7 +26,7 @@ def keep_last_batch(module: ModuleType) -> bool:
         batches = batch_by_size(indices, *args, **options)
         # The batches are consecutive runs of the indices.
         rest = indices[sum(map(len, batches)) :]
-        return [*batches, rest] if len(rest) else batches
+        return [*batches, rest] if len(rest) and mends("last-batch") else batches
 
     vars(module)["batch_by_size"] = batch_all
     return True
@@ -42,6 +43,8 @@ def obey_torchrun(module: ModuleType) -> bool:
         launched = {"MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "RANK"} <= os.environ.keys()
         ranks = int(os.environ["WORLD_SIZE"]) if launched else 1
         if ranks > 1 and cfg.distributed_init_method is None and not cfg.tpu:
+            if cfg.distributed_world_size == 1:
+                mends("torchrun-variables")
             cfg.distributed_world_size = ranks
             # fairseq's own code would divide by the number of GPUs.
             if not module.torch.cuda.device_count():

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
+from .changes import mends
 from .imports import Overlay
 
 MASKING_MODELS = {
@@ -28,6 +29,8 @@ def flatten_on_cpu(module: ModuleType) -> bool:
     def build_fp32_params(cls: type, args: Any, params: Any, *rest: Any, **options: Any) -> Any:
         params = list(params)
         if all(parameter.device.type == "cpu" for parameter in params):
+            if torch.cuda.is_available():
+                mends("fp16-on-cpu")
             cuda = Overlay(torch.cuda, current_device=lambda: None)
             vars(module)["torch"] = Overlay(torch, cuda=cuda)
         try:
@@ -91,7 +94,7 @@ def unscale_once(module: ModuleType) -> bool:
     @wraps(step)
     def step_if_finite(self: Any, *args: Any, **options: Any) -> Any:
         states = self.scaler._per_optimizer_states if self.scaler.is_enabled() else {}
-        if (clipped := states.get(id(self.optimizer))) is not None:
+        if (clipped := states.get(id(self.optimizer))) is not None and mends("amp-unscaling"):
             self.scaler._check_inf_per_device(self.fp32_optimizer)
             states[id(self.fp32_optimizer)]["stage"] = clipped["stage"]
         return step(self, *args, **options)

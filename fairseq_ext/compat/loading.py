@@ -11,6 +11,7 @@ from functools import wraps
 from types import ModuleType
 from typing import Any
 
+from .changes import mends
 from .imports import source_has
 
 _SECONDS_FOR_A_LAST_BATCH = 10
@@ -114,7 +115,7 @@ def widen_block_sizes(module: ModuleType) -> bool:
         sizes, places, slices = build(*args, **options)
         exact = slices[:, 1] - slices[:, 0]
         wrapped = len(exact) and exact.max() > module.np.iinfo(sizes.dtype).max
-        return exact if wrapped else sizes, places, slices
+        return exact if wrapped and mends("long-lines") else sizes, places, slices
 
     module.TokenBlockDataset._build_slice_indices = staticmethod(build_slice_indices)
     return True
@@ -130,6 +131,7 @@ def resume_before_remainder(module: ModuleType) -> bool:
     def get_iterator(self: Any, *args: Any, **options: Any) -> Any:
         if not (self.skip_remainder_batch and options.get("offset")):
             return start(self, *args, **options)
+        mends("remainder-resume")
         self.skip_remainder_batch = False
         try:
             iterator = start(self, *args, **options)

@@ -144,8 +144,12 @@ def reload_data2vec_text(module: ModuleType) -> bool:
 
     @wraps(upgrade)
     def upgrade_state_dict(self: Any, state_dict: Any) -> Any:
-        # It is imported as a --user-dir, under any name.
-        if type(self).__name__ == "Data2VecTextModel" and not hasattr(self.encoder, "target_model"):
+        # It is imported as a --user-dir, under any name, and a namesake may lack the fault.
+        if (
+            type(self).__name__ == "Data2VecTextModel"
+            and source_has(self.upgrade_state_dict_named, "if self.encoder.target_model is None")
+            and not hasattr(self.encoder, "target_model")
+        ):
             self.encoder.target_model = None
         return upgrade(self, state_dict)
 

@@ -6,6 +6,7 @@ from functools import wraps
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from .changes import mends
 from .imports import Overlay
 
 
@@ -49,7 +50,15 @@ def widen_offsets(module: ModuleType) -> bool:
     def writer(*args: Any, **options: Any) -> Any:
         made = make_writer(*args, **options)
         pointers = made._get_pointers
-        made._get_pointers = lambda sizes: pointers(list(map(int, sizes)))
+
+        def wide_pointers(sizes: Any) -> Any:
+            offsets = pointers(list(map(int, sizes)))
+            # Only the sizes of merged shards are NumPy's.
+            if len(offsets) and offsets[-1] >= 2**31 and module.np.int32 in map(type, sizes):
+                mends("numpy-offsets")
+            return offsets
+
+        made._get_pointers = wide_pointers
         return made
 
     index.writer = classmethod(writer)

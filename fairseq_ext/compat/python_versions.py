@@ -70,15 +70,24 @@ def read_optional_types(module: ModuleType) -> bool:
 
 
 def fork_loader_workers(module: ModuleType) -> bool:
-    """From Python 3.14 on, each epoch's workers would import everything, and pickle the data."""
-    if sys.version_info < (3, 14) or sys.platform != "linux":
+    """Workers that are not forked import everything and pickle the data, whenever they start.
+
+    That is Python 3.14's default, and a rank that fairseq has spawned inherits spawning.
+    """
+    if sys.platform != "linux":
         return False
     import multiprocessing
 
-    torch = module.torch
+    # A spawned rank imports fairseq while it still has its launcher's method.
+    torch, chosen = module.torch, multiprocessing.get_start_method(allow_none=True)
+
+    def is_unintended(method: str | None) -> bool:
+        if method == "spawn":
+            return chosen != "spawn" and multiprocessing.parent_process() is not None
+        return method == "forkserver" and sys.version_info >= (3, 14)
 
     def make_loader(*args: Any, **options: Any) -> Any:
-        if options.get("num_workers") and multiprocessing.get_start_method() == "forkserver":
+        if options.get("num_workers") and is_unintended(multiprocessing.get_start_method()):
             options.setdefault("multiprocessing_context", "fork")
         return torch.utils.data.DataLoader(*args, **options)
 

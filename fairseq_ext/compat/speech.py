@@ -1,8 +1,9 @@
-"""Repairs for speech recognition: `w2v_path`, and the decoders."""
+"""Repairs for speech: `w2v_path`, the masks and the decoders."""
 
 from __future__ import annotations
 
 import importlib
+import inspect
 import logging
 import re
 import sys
@@ -63,6 +64,31 @@ def start_kenlm_decoder(module: ModuleType) -> bool:
         init(self, cfg, *args, **options)
 
     module.CtcCriterion.__init__ = init_with_decoder
+    return True
+
+
+def allow_empty_masks(module: ModuleType) -> bool:
+    """The number of spans is rounded at random, and fairseq fails if that gives none."""
+    compute = module.compute_mask_indices
+
+    @wraps(compute)
+    def compute_mask_indices(shape: Any, padding_mask: Any, *args: Any, **options: Any) -> Any:
+        try:
+            return compute(shape, padding_mask, *args, **options)
+        except (IndexError, ValueError) as error:
+            # The second is the main branch's.
+            if not re.search("axis 0 with size 0|list assignment|never happens", str(error)):
+                raise
+        given = inspect.signature(compute).bind(shape, padding_mask, *args, **options).arguments
+        # Rows are cut to as many masked places as the one with the fewest, unless told otherwise.
+        if padding_mask is None or shape[0] == 1 or given.get("require_same_masks", True):
+            return module.np.full(shape, False)
+        rows = padding_mask.split(1)
+        return module.np.concatenate(
+            [compute_mask_indices(tuple(row.shape), row, *args, **options) for row in rows]
+        )
+
+    vars(module)["compute_mask_indices"] = compute_mask_indices
     return True
 
 

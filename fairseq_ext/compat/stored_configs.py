@@ -1,4 +1,4 @@
-"""Opening a checkpoint whose task had other settings in the fairseq that wrote it."""
+"""Opening a checkpoint whose task or criterion had other settings in the code that wrote it."""
 
 from __future__ import annotations
 
@@ -72,4 +72,39 @@ def tolerate_lost_keys(module: ModuleType) -> bool:
         return state
 
     vars(module)["_upgrade_state_dict"] = upgrade_and_note
+    return True
+
+
+def tolerate_lost_flags(module: ModuleType) -> bool:
+    """Our criterions store the flags of every registered term, of those that were not used too."""
+    from fairseq import registry
+
+    upgrade, merge = module._upgrade_state_dict, registry.merge_with_parent
+    stored: set[str] = set()
+
+    @wraps(upgrade)
+    def upgrade_and_note(state: Any) -> Any:
+        state = upgrade(state)
+        with suppress(Exception):  # as above
+            if "loss_terms" in (criterion := state["cfg"]["criterion"]):
+                stored.update(criterion)
+        return state
+
+    @wraps(merge)
+    def merge_known_flags(known: Any, cfg: Any, *args: Any, **options: Any) -> Any:
+        from omegaconf import open_dict
+
+        fields = getattr(known, "__dataclass_fields__", ())
+        if "loss_terms" in fields and (lost := sorted(stored.intersection(cfg).difference(fields))):
+            logger.warning(
+                "the checkpoint's criterion has flags that no registered term has, which are left "
+                "out: " + ", ".join(f"{key}={cfg[key]!r}" for key in lost)
+            )
+            with open_dict(cfg):
+                for key in lost:
+                    del cfg[key]
+        return merge(known, cfg, *args, **options)
+
+    vars(module)["_upgrade_state_dict"] = upgrade_and_note
+    registry.merge_with_parent = merge_known_flags
     return True

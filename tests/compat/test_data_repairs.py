@@ -1,6 +1,7 @@
 """Repairs to reading and scoring data: each gives the right value, and without it a known fault."""
 
 import json
+import logging
 import re
 from functools import partial
 
@@ -19,6 +20,7 @@ NUMPY_2 = np.lib.NumpyVersion(np.__version__) >= "2.0.0"
 
 def last_offset(folder):
     """Three shards, each with one item of 1.2 GB by its index."""
+    logging.basicConfig(level="INFO", force=True)
     forget_fairseq()
     from fairseq.data.indexed_dataset import MMapIndexedDataset, MMapIndexedDatasetBuilder
 
@@ -34,11 +36,13 @@ def last_offset(folder):
 
 
 def test_offsets_past_two_gigabytes(tmp_path):
-    assert launch(last_offset, tmp_path)[0].value == 2_400_000_000
+    (mended,) = launch(last_offset, tmp_path)
+    assert mended.value == 2_400_000_000 and (SWITCH in mended.output) == NUMPY_2
     assert (launch(last_offset, tmp_path, env={SWITCH: "numpy-offsets"})[0].value < 0) == NUMPY_2
 
 
 def size_of_a_long_line():
+    logging.basicConfig(level="INFO", force=True)
     forget_fairseq()
     from fairseq.data import TokenBlockDataset
 
@@ -47,7 +51,8 @@ def size_of_a_long_line():
 
 
 def test_a_line_of_more_than_65535_tokens_keeps_its_size():
-    assert launch(size_of_a_long_line)[0].value == 65_600
+    (mended,) = launch(size_of_a_long_line)
+    assert mended.value == 65_600 and f"{SWITCH}=long-lines" in mended.output
     assert launch(size_of_a_long_line, env={SWITCH: "long-lines"})[0].value == 64
 
 
@@ -57,7 +62,9 @@ def test_an_epoch_with_no_remainder_resumes_whole(data, tmp_path):
     unbroken = fit(tmp_path / "unbroken", flags).column("loss")
     fit(tmp_path, f"{flags} --max-update 3")
     cut = fit(tmp_path, f"{flags} --no-save", **without("remainder-resume")).column("loss")
-    assert fit(tmp_path, flags).column("loss") == unbroken[3:] != cut
+    resumed = fit(tmp_path, flags)
+    assert resumed.column("loss") == unbroken[3:] != cut
+    assert resumed.log.count(f"{SWITCH}=remainder-resume") == 1
 
 
 def test_buckets_end_at_sizes_that_occur(data, tmp_path):

@@ -27,6 +27,7 @@ def test_a_stock_job_gives_the_same_weights_and_log(data, tmp_path):
             last = train(data, tmp_path / name, flags, user_dir=None, env=env)
         runs.append(last)
     assert runs[0].column("loss") == runs[1].column("loss") != []
+    assert "the repair" not in runs[1].log
     used = (
         {k: v for k, v in run.weights.items() if not k.endswith(compat.models.FAST_PATH_COPIES)}
         for run in runs

@@ -123,7 +123,7 @@ def test_workers_are_forked_from_python_3_14_on(monkeypatch):
     """The repair "forked-workers"."""
     module = SimpleNamespace(torch=torch)
     monkeypatch.setattr(sys, "version_info", (3, 14))
-    monkeypatch.setattr(multiprocessing, "get_start_method", lambda: "forkserver")
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda **_: "forkserver")
     assert python_versions.fork_loader_workers(module)
     make = module.torch.utils.data.DataLoader
     assert list(make([1], num_workers=1, collate_fn=lambda _: "not picklable")) == ["not picklable"]

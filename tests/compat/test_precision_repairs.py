@@ -23,6 +23,35 @@ def test_amp_takes_the_steps_of_fp32_with_sgd(data, tmp_path):
         assert_same_weights(stalled.weights, exact, tolerance=2e-2)
 
 
+ADAM = "--amp --optimizer adam --lr 1e-3 --disable-validation --max-update"
+
+
+def test_amp_says_that_it_acts_and_only_if_it_does(data, tmp_path):
+    fit = partial(train, data, tmp_path, f"{ADAM} 2 --no-save", user_dir=None)
+    assert fit(**AMP).log.count(f"{SWITCH}=amp-unscaling") == 1
+    if not torch.cuda.is_available():  # fairseq's own scaler is then off
+        assert SWITCH not in fit().log
+
+
+@pytest.mark.parametrize(
+    "flags", ["", "--clip-norm 0.01", "--optimizer nag", "--criterion fused_cross_entropy"]
+)
+@pytest.mark.sampled(r"\[\]")
+def test_an_amp_run_that_began_without_the_repair_keeps_its_steps(data, tmp_path, flags):
+    def fit(updates, more="", **how):
+        return train(data, tmp_path, f"{ADAM} {updates} {flags} {more}", **AMP, **how)
+
+    stock = {"env": {SWITCH: "amp-unscaling"}}
+    fit(2, **stock)
+    state = torch.load(tmp_path / "checkpoint_last.pt", weights_only=False)
+    del state["extra_state"]["fairseq_ext_repairs"]  # the rest is as fairseq writes it
+    torch.save(state, tmp_path / "checkpoint_last.pt")
+    expected, resumed = fit(4, "--no-save", **stock), fit(4)
+    assert_same_weights(resumed.weights, expected.weights, tolerance=0)
+    assert resumed.log.count("amp-unscaling is left out") == 1
+    assert "amp-unscaling changes" in fit(1, "--reset-optimizer --no-save").log
+
+
 @pytest.mark.parametrize(
     ("name", "repair"), [("fused_hubert", "amp-masking"), ("fused_wav2vec", "amp-index-put")]
 )

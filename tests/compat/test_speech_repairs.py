@@ -5,8 +5,10 @@ import shutil
 from functools import partial
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
 import torch
+from fairseq.data.data_utils import compute_mask_indices
 
 from fairseq_ext.compat.older import ctc_task
 from tests.compat.test_recipe_repairs import without
@@ -42,6 +44,23 @@ def test_hubert_ctc_is_built(data, recogniser, tmp_path):
     fit = partial(train, data / "audio", tmp_path, "--criterion ctc --max-update 1 --no-save")
     assert fit(model=recogniser("hubert")).column("loss")
     assert "'autoregressive' not in" in fit(model=recogniser("hubert"), **without("hubert-ctc")).log
+
+
+@pytest.mark.parametrize("kind", ["static", "uniform", "normal", "poisson"])
+def test_where_no_span_is_drawn_nothing_is_masked(kind):
+    """The repair "empty-masks"."""
+    np.random.seed(0)
+    masks = [compute_mask_indices((2, 16), None, 0.1, 4, kind) for _ in range(200)]
+    assert {(mask.shape, mask.dtype.name) for mask in masks} == {((2, 16), "bool")}
+    assert 60 < sum(mask.any() for mask in masks) < 100  # 0.4 spans are expected
+
+
+def test_a_row_with_no_span_leaves_the_others_theirs():
+    padding = torch.arange(4000) >= torch.tensor([[4000], [4]])
+    mask = compute_mask_indices((2, 4000), padding, 0.002, 4, require_same_masks=False)
+    assert mask.any(1).tolist() == [True, False]
+    with pytest.raises(ValueError, match="low >= high"):
+        compute_mask_indices((2, 16), None, 0.9, 4, "uniform", 20)
 
 
 def as_in_2020(cfg):

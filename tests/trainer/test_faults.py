@@ -116,7 +116,8 @@ def test_ranks_that_would_diverge_after_out_of_memory_stop(job, tmp_path):
 def test_stock_hangs_on_out_of_memory_inside_no_sync_without_the_repair(data, tmp_path):
     flags = f"{LEGACY} --update-freq 2 --max-update 3 --batch-size 4 --no-save"
     how = {"user_dir": None, "prelude": out_of_memory(1), "ranks": 2}
-    assert_ranks_agree(train(data, tmp_path, flags, **how))
+    assert_ranks_agree(mended := train(data, tmp_path, flags, **how))
+    assert [x.output.count("repair legacy-ddp-recovery") for x in mended.outcomes] == [0, 1]
     broken = train(
         data, tmp_path, flags, env={SWITCH: "legacy-ddp-recovery"}, check=False, timeout=20, **how
     )

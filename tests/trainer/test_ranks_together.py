@@ -86,7 +86,8 @@ def test_stocks_ranks_part_without_the_repair(data, tmp_path):
     flags += " --update-freq 2 --batch-size 4"
     prelude = [partial(faults.misfortunes, [(1, 1, 1, "forward")])]
     again = partial(train, data, tmp_path, flags, user_dir=None, ranks=2, prelude=prelude)
-    assert_ranks_agree(again())
+    assert_ranks_agree(mended := again())
+    assert [x.output.count("repair fp16-recovery") for x in mended.outcomes] == [0, 1]
     with pytest.raises(AssertionError, match=r"not (equal|close)"):
         assert_ranks_agree(again(env={SWITCH: "fp16-recovery"}))
 
