@@ -166,22 +166,16 @@ def test_an_empty_row_keeps_its_place_beside_the_sheet(tmp_path, empty):
     assert len(list(Table(path, Columns()))) == 3
 
 
-@pytest.mark.parametrize(
-    "table",
-    [
-        lambda n: 'text\tlabel\n"a ""b"""\tx' + "\t" * 8 * n + "\n",
-        lambda n: "".join(x + "\t" * n + "\n" for x in ["text\tlabel", *['"a ""b"""\tx'] * 8]),
-    ],
-    ids=["tabs", "columns"],
-)
-def test_the_time_is_linear_in_the_width(tmp_path, table):
+@pytest.mark.parametrize("header_too", [False, True])
+def test_the_time_is_linear_in_the_width(tmp_path, header_too):
     def seconds(width):
-        start = time.process_time()
-        assert set(read(tmp_path, "a.tsv", table(width))) == {('a "b"', "x")}
+        tabs, start = "\t" * width, time.process_time()
+        content = f"text\tlabel{tabs * header_too}\n" + f'"a, b"\tx{tabs}\n' * 2
+        assert read(tmp_path, "a.tsv", content) == [("a, b", "x")] * 2
         return time.process_time() - start
 
     # Sixteen times the width takes 256 times as long if each cell searches its row.
-    assert seconds(16384) < 48 * max(seconds(1024), 1e-3)
+    assert seconds(64000) < 48 * min(seconds(4000), seconds(4000))
 
 
 PIECES = st.sampled_from([*'ab1 ,;|"\t\né', "text", "label", '""'])
