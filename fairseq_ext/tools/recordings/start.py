@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from fairseq import tasks
 
-from ...adapters.model import Trained, framing
+from ...adapters.model import Trained, class_names_of, framing
 from ...compat.older import ctc_task
 from ...files import InputError
 from ..commands import NEXT_LINE, USER_DIR
@@ -62,7 +62,7 @@ def pretrained_start(path: Path) -> Start:
         task.cfg.sample_rate,
         task.cfg.normalize,
         framing(model),
-        is_hubert="Hubert" in type(model).__name__,
+        is_hubert=not {"HubertModel", "HubertCtc"}.isdisjoint(class_names_of(model)),
         letters=tuple(units) if "|" in units else (),
     )
 
