@@ -131,6 +131,18 @@ def test_workers_are_forked_from_python_3_14_on(monkeypatch):
     assert make([1], num_workers=0).multiprocessing_context is None
 
 
+@pytest.mark.parametrize(("launchers", "forked"), [("fork", True), ("spawn", False)])
+def test_a_spawned_ranks_workers_start_as_its_launchers_would(monkeypatch, launchers, forked):
+    module = SimpleNamespace(torch=torch)
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda **_: launchers)
+    assert python_versions.fork_loader_workers(module)
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda **_: "spawn")
+    make = module.torch.utils.data.DataLoader
+    assert make([1], num_workers=1).multiprocessing_context is None  # no rank: the user's choice
+    monkeypatch.setattr(multiprocessing, "parent_process", object)
+    assert (make([1], num_workers=1).multiprocessing_context is not None) == forked
+
+
 @pytest.mark.parametrize(
     ("off", "said"), [("", "has it: False"), ("torch-script", "has no attribute 'script'")]
 )
