@@ -1,5 +1,3 @@
-import sys
-
 import pytest
 from fairseq import options
 from fairseq.dataclass import utils
@@ -9,13 +7,9 @@ from tests.support.commands import TRAINING, TRANSFORMER, USER_DIR
 from tests.support.processes import assert_success, launch
 
 
-def convert_both_ways(parser, flags):
-    sys.argv = ["fairseq", *flags.split()]
+def convert(parser, flags):
     args = options.parse_args_and_arch(getattr(options, parser)(), flags.split())
-    quickly = utils.convert_namespace_to_omegaconf(args)
-    utils.compose = utils.compose.slowly
-    slowly = utils.convert_namespace_to_omegaconf(args)
-    assert OmegaConf.to_container(quickly) == OmegaConf.to_container(slowly)
+    return OmegaConf.to_container(utils.convert_namespace_to_omegaconf(args))
 
 
 @pytest.mark.parametrize(
@@ -32,4 +26,5 @@ def convert_both_ways(parser, flags):
     ids=["translation", "ours", "generation"],
 )
 def test_the_tests_quick_start_gives_hydras_own_config(parser, flags):
-    assert_success(launch(convert_both_ways, parser, flags))
+    assert_success(outcomes := launch(convert, parser, flags))
+    assert outcomes[0].value == convert(parser, flags)
