@@ -8,6 +8,9 @@ READY := $(VENV)/.installed
 
 # Modules are compiled as they are imported: pip would take minutes over thousands that never are.
 PIP_INSTALL := $(BIN)/python -m pip install -q --no-compile
+UV_INSTALL := $(BIN)/uv pip install -q --python $(BIN)/python
+# What fairseq was written for. A test compares jobs on these with the same jobs on today's.
+OLD_HYDRA := hydra-core==1.0.7 omegaconf==2.0.6 antlr4-python3-runtime==4.8
 # FAIRSEQ=checkout tests against that copy. It comes second, since it has `tests` and `examples` too.
 PYTEST := $(if $(FAIRSEQ),PYTHONPATH="$(CURDIR):$(abspath $(FAIRSEQ))") $(BIN)/python -m pytest -n 2 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
@@ -16,14 +19,16 @@ unexport PYTHONDONTWRITEBYTECODE
 
 venv: $(READY)
 
-# pip 24.1 and later refuse the metadata of omegaconf 2.0, which fairseq 0.12.2 requires.
+# The README's command, with the newest uv. torch comes through pip, which knows a site's own wheels.
 $(READY): pyproject.toml setup.py _fairseq_ext_hook.py
 	@echo "Setting up $(VENV). The first time, this compiles fairseq and takes a few minutes."
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(PIP_INSTALL) "pip<24.1" wheel
-	$(BIN)/python -m pip show -q torch 2>/dev/null || $(PIP_INSTALL) "$(TORCH)" numpy
-	$(PIP_INSTALL) -e ".[dev]" \
+	$(PIP_INSTALL) --upgrade uv
+	$(BIN)/python -m pip show -q torch 2>/dev/null || $(PIP_INSTALL) "$(TORCH)"
+	$(UV_INSTALL) -e ".[dev]" \
 		"torch==$$($(BIN)/python -c 'from importlib.metadata import version; print(version("torch"))')"
+	$(UV_INSTALL) --no-deps fairseq "hydra-core<1.4" "omegaconf<2.4"
+	$(UV_INSTALL) --no-deps --target $(VENV)/hydra-1.0 $(OLD_HYDRA)
 	$(BIN)/python -c "import fairseq_cli.train, torch._dynamo" >/dev/null
 	touch $@
 
@@ -59,7 +64,6 @@ sweep: $(READY)
 	$(PYTEST) --all tests/sweep
 
 check-installs: $(READY)
-	$(PIP_INSTALL) uv
 	$(BIN)/python -m tests.installs $(ONLY)
 
 lint: $(READY)

@@ -12,9 +12,20 @@ if _sys.version_info < (3, 10):  # noqa: UP036
     raise ImportError("fairseq-ext needs Python 3.10 or later")
 
 from . import compat as _compat
+from .compat import requirements as _requirements
 
+
+def _register(_: object) -> None:
+    # A job with a stock criterion may name us as its --user-dir, and must still run.
+    if problem := _requirements.old_torch():
+        print(f"{problem}, so its criterions are left out", file=_sys.stderr)
+    else:
+        _importlib.import_module(f"{__name__}.criterions")
+
+
+_requirements.check_torch_on_import()
 _compat.install()
-_compat.after_import("fairseq", lambda _: _importlib.import_module(f"{__name__}.criterions"))
+_compat.after_import("fairseq", _register)
 
 
 def __getattr__(name: str) -> object:

@@ -6,7 +6,6 @@ It needs the network, gigabytes of disk and the Pythons below, so it is no part 
 import argparse
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -23,36 +22,42 @@ class Case(NamedTuple):
     source: str
     torch: str | None = "2.13.0"
     fairseq: str | None = None
-    """What a fairseq that is there beforehand calls itself."""
+    """What a fairseq that is there beforehand, with Hydra 1.0, calls itself."""
 
 
 CASES = {
     "old-torch": Case("3.10", "uv", "wheel", torch="2.4.1"),
     "fresh": Case("3.11", "uv", "git", torch=None),
+    "checkout": Case("3.11", "uv", "checkout"),
+    "release": Case("3.11", "uv", "checkout", fairseq="0.12.2"),
     "own-fairseq": Case("3.11", "uv", "wheel", fairseq="1.0.0a0+afc77bd"),
     "old-name": Case("3.11", "uv", "git", fairseq="0.10.2"),
+    "pip-fresh": Case("3.11", "pip", "checkout"),
     "pip-wheel": Case("3.11", "pip", "wheel", fairseq="0.12.2"),
     "pip-git": Case("3.11", "pip", "git", fairseq="1.0.0a0+afc77bd"),
     "3.12": Case("3.12", "uv", "sdist"),
     "3.13": Case("3.13", "uv", "git"),
     "3.14": Case("3.14", "uv", "wheel"),
 }
+OLD_HYDRA = "hydra-core==1.0.7 omegaconf==2.0.6 antlr4-python3-runtime==4.8"
 # Not `python -m uv`, which would install into the environment of that Python.
 UV = Path(sys.executable).with_name("uv")
 
 
 def manual_commands(installer):
-    """Those of other packages are for pip, and serve in any environment."""
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("criterions/*.md")]
-    text = "\n".join(page.read_text() for page in [*pages, *ROOT.glob("examples/*/README.md")])
-    found = re.findall(r"(?m)(?:^|`)((?:uv )?pip install [^`#\n]+)", text)
-    return [x.strip() for x in dict.fromkeys(found) if x.startswith(installer)]
+    """The one that installs us, and then one with the extras that `check` needs."""
+    (first,) = re.findall(
+        rf"(?m)^{installer} install \. .*", (ROOT / "docs/install.md").read_text()
+    )
+    return [first, f'{installer} install ".[speech]"']
 
 
 def from_source(command, url):
     """The manual installs a checkout, `.`, and says that a wheel or a URL can take its place."""
-    words = (re.sub(r"^\.(\[.*\])?$", rf"fairseq-ext\1 @ {url}", x) for x in shlex.split(command))
-    return shlex.join(words).replace("uv pip", f"{UV} pip", 1)
+    if not url.startswith("/"):
+        command = re.sub(r' "?\.(\[.*\])?"?( |$)', rf' "fairseq-ext\1 @ {url}"\2', command)
+    command = command.replace("uv pip", f"{UV} pip")
+    return f"cd {url} && {command}" if url.startswith("/") else command
 
 
 def shell(command, folder, env=None):
@@ -76,15 +81,24 @@ def rename_fairseq(env, version):
 
 def install(case, url, env, run):
     run(f"{UV} venv --python {case.python} {env}")
-    earlier = [f"torch=={case.torch}"] * bool(case.torch) + ["fairseq"] * bool(case.fairseq)
-    run(f"{UV} pip install pip {' '.join(earlier)}")
+    run(f"{UV} pip install pip {f'torch=={case.torch}' if case.torch else ''}")
     if case.fairseq:
+        run(f"{UV} pip install --no-deps fairseq {OLD_HYDRA}")
         rename_fairseq(env, case.fairseq)
-    before = set(run(f"{UV} pip freeze").splitlines())
-    for command in manual_commands(case.installer):
-        run(from_source(command, url))
-    replaced = before - set(run(f"{UV} pip freeze").splitlines())
-    assert not replaced, f"installing replaced {replaced}"
+
+    def installed():
+        return set(run(f"{UV} pip freeze").splitlines())
+
+    before = installed()
+    command, with_extras = manual_commands("uv pip" if case.installer == "uv" else "pip")
+    run(from_source(command, url))
+    once = installed()
+    run(from_source(command, url))
+    assert installed() == once, "a second install changed something"
+    assert case.fairseq or "fairseq==0.12.2" in once
+    run("fairseq-ext doctor")
+    run(from_source(with_extras, url))
+    assert not (replaced := before - installed()), f"installing replaced {replaced}"
 
 
 def check(case, url, folder):
@@ -99,7 +113,6 @@ def check(case, url, folder):
     train = (
         f"fairseq-train bin {TRAINING} {TRANSFORMER} --criterion label_smoothed_cross_entropy_r3f"
     )
-    run("fairseq-ext doctor")
     run(
         "fairseq-preprocess -s a -t b --trainpref text --validpref text --testpref text "
         "--destdir bin --workers 2"
@@ -113,12 +126,11 @@ def check(case, url, folder):
         "fairseq-hydra-train --config-name fused_label_smoothed_cross_entropy task.data=$PWD/bin "
         "optimization.max_update=1 checkpoint.no_save=true checkpoint.save_dir=hydra"
     )
-    if case.installer == "uv":
-        noise = "import numpy, soundfile; soundfile.write('a.wav', numpy.random.rand(8000), 8000)"
-        (folder / "clips.csv").write_text("path,sentence\n" + "a.wav,Grüß dich!\n" * 4)
-        run(f'python -c "{noise}"')
-        command = run("fairseq-ext prepare --train clips.csv --audio-column path --output speech")
-        assert "wer" in run(f"{command.strip()} --max-update 2")
+    noise = "import numpy, soundfile; soundfile.write('a.wav', numpy.random.rand(8000), 8000)"
+    (folder / "clips.csv").write_text("path,sentence\n" + "a.wav,Grüß dich!\n" * 4)
+    run(f'python -c "{noise}"')
+    command = run("fairseq-ext prepare --train clips.csv --audio-column path --output speech")
+    assert "wer" in run(f"{command.strip()} --max-update 2")
 
     run(
         f"{UV} pip uninstall fairseq-ext"
@@ -132,7 +144,7 @@ def check(case, url, folder):
     ]
     assert not left, f"uninstalling left {left}"
     if case.torch == "2.4.1":
-        # Plain fairseq works here, so a checkout that is not installed must work too.
+        # Plain fairseq starts here, so a checkout that is not installed must work too.
         assert "symm_kl" in run(f"{train} --user-dir {ROOT / 'fairseq_ext'} --max-update 5")
 
 
@@ -144,6 +156,7 @@ def main():
         scratch = Path(scratch)
         shell(f"git clone -q {ROOT} source && {UV} build source --out-dir dist", scratch)
         urls = {
+            "checkout": str(scratch / "source"),
             "wheel": next(scratch.glob("dist/*.whl")).as_uri(),
             "sdist": next(scratch.glob("dist/*.tar.gz")).as_uri(),
             "git": f"git+{(scratch / 'source').as_uri()}",

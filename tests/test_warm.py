@@ -1,15 +1,23 @@
+import sys
+
 import pytest
 from fairseq import options
 from fairseq.dataclass import utils
 from omegaconf import OmegaConf
 
+from tests.support import warm
 from tests.support.commands import TRAINING, TRANSFORMER, USER_DIR
 from tests.support.processes import assert_success, launch
 
 
-def convert(parser, flags):
+def convert_both_ways(parser, flags):
+    sys.argv = ["fairseq", *flags.split()]
     args = options.parse_args_and_arch(getattr(options, parser)(), flags.split())
-    return OmegaConf.to_container(utils.convert_namespace_to_omegaconf(args))
+    quickly = utils.convert_namespace_to_omegaconf(args)
+    for patch in warm.PATCHES:
+        patch.stop()
+    slowly = utils.convert_namespace_to_omegaconf(args)
+    assert OmegaConf.to_container(quickly) == OmegaConf.to_container(slowly)
 
 
 @pytest.mark.parametrize(
@@ -26,5 +34,4 @@ def convert(parser, flags):
     ids=["translation", "ours", "generation"],
 )
 def test_the_tests_quick_start_gives_hydras_own_config(parser, flags):
-    assert_success(outcomes := launch(convert, parser, flags))
-    assert outcomes[0].value == convert(parser, flags)
+    assert_success(launch(convert_both_ways, parser, flags))

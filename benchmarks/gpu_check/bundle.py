@@ -23,8 +23,7 @@ def gather(folder: Path = FOLDER) -> None:
     with TemporaryDirectory(dir=folder.parent) as scratch:
         venv.create(scratch, with_pip=True)
         pip, wheels = [f"{scratch}/bin/python", "-m", "pip", "-q"], Path(scratch, "wheels")
-        # Later ones refuse the metadata of omegaconf 2.0.
-        subprocess.run([*pip, "install", "pip<24.1", "setuptools", "wheel"], check=True)
+        subprocess.run([*pip, "install", "--upgrade", "pip"], check=True)
         wanted = str(Path(__file__).with_suffix(".txt"))
         subprocess.run([*pip, "wheel", "--no-deps", "-r", wanted, "-w", str(wheels)], check=True)
         shutil.rmtree(folder, ignore_errors=True)

@@ -14,6 +14,7 @@ from importlib import metadata
 from .. import compat
 from ..compat.imports import source_has, watcher
 from ..compat.older import is_too_old
+from ..compat.requirements import absent_packages, old_torch
 
 _PACKAGES = (
     "fairseq-ext",
@@ -39,6 +40,18 @@ def _versions() -> str:
     return ", ".join(
         [f"Python {platform.python_version()}", *(f"{p} {_version(p)}" for p in _PACKAGES)]
     )
+
+
+def _torch() -> str:
+    if problem := old_torch():
+        raise RuntimeError(problem)
+    return "recent enough"
+
+
+def _packages() -> str:
+    if problem := absent_packages():
+        raise RuntimeError(problem)
+    return "fairseq, Hydra and omegaconf are there"
 
 
 def _hook() -> str:
@@ -126,24 +139,31 @@ def _losses() -> str:
     return f"fused equals plain on {device} with {' and '.join(backends)}{left_out}"
 
 
-# The name, the check, whether it needs fairseq, and the fix if it raises.
-_CHECKS: tuple[tuple[str, Callable[[], str], bool, str], ...] = (
-    ("versions", _versions, False, _REINSTALL),
-    ("hook", _hook, False, _REINSTALL),
-    ("switch", _switch, False, f"unset {compat.SWITCH}"),
-    ("fairseq", _fairseq, False, "mend any problem above; else, install a newer fairseq"),
+# The name, the check, the checks that it needs, and the fix if its error does not give one.
+_CHECKS: tuple[tuple[str, Callable[[], str], tuple[str, ...], str], ...] = (
+    ("versions", _versions, (), _REINSTALL),
+    ("torch", _torch, (), ""),
+    ("packages", _packages, (), ""),
+    ("hook", _hook, (), _REINSTALL),
+    ("switch", _switch, (), f"unset {compat.SWITCH}"),
+    ("fairseq", _fairseq, ("packages",), "mend any problem above; else, install a newer fairseq"),
     (
         "extensions",
         _extensions,
-        True,
+        ("fairseq",),
         "in a checkout of fairseq, run: python setup.py build_ext --inplace. For the release: "
         "pip install --force-reinstall --no-deps --no-cache-dir fairseq==0.12.2",
     ),
-    ("repairs", _repairs, True, _REINSTALL),
-    ("patches", _patches, True, _REINSTALL),
-    ("criterions", _criterions, True, _REINSTALL),
-    ("devices", _devices, False, "install a build of torch that suits this machine"),
-    ("losses", _losses, False, "do not train with this device and back end; report this output"),
+    ("repairs", _repairs, ("fairseq",), _REINSTALL),
+    ("patches", _patches, ("torch", "fairseq"), _REINSTALL),
+    ("criterions", _criterions, ("torch", "fairseq"), _REINSTALL),
+    ("devices", _devices, (), "install a build of torch that suits this machine"),
+    (
+        "losses",
+        _losses,
+        ("torch",),
+        "do not train with this device and back end; report this output",
+    ),
 )
 
 # What only some recipes need: the name, the module, and what to do without it.
@@ -165,17 +185,17 @@ _OPTIONAL = (
 
 def run(_: argparse.Namespace) -> int:
     failed = []
-    for name, check, needs_fairseq, fix in _CHECKS:
-        if needs_fairseq and "fairseq" in failed:
-            print(f"skipped  {name}: needs fairseq")
+    for name, check, needs, fix in _CHECKS:
+        if lacking := [need for need in needs if need in failed]:
+            failed.append(name)
+            print(f"skipped  {name}: needs {' and '.join(lacking)}")
             continue
         try:
             print(f"ok       {name}: {check()}", flush=True)
         except Exception as error:  # a broken install can raise anything
             failed.append(name)
-            print(
-                f"PROBLEM  {name}: {type(error).__name__}: {error}\n         fix: {fix}", flush=True
-            )
+            problem = f"{type(error).__name__}: {error}\n         fix: {fix}" if fix else error
+            print(f"PROBLEM  {name}: {problem}", flush=True)
     for name, module, consequence in () if "fairseq" in failed else _OPTIONAL:
         try:
             importlib.import_module(module)

@@ -7,7 +7,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from . import newer_hydra, newer_omegaconf
+from . import criterion_names, newer_hydra, newer_omegaconf
 from .imports import Overlay, Repair, source_has
 
 BASE_LAYERS_MODULES = ("fairseq.trainer", "fairseq.distributed.utils")
@@ -98,4 +98,5 @@ REPAIRS = (
     Repair("hydra-bare-names", ("hydra._internal.config_loader_impl",), expand_bare_names),
     Repair("hydra-composition", ("fairseq.dataclass.utils",), newer_hydra.compose_as_before),
     Repair("hydra-omegaconf", newer_omegaconf.CONFIG_MAKERS, newer_omegaconf.keep_config_rules),
+    Repair("criterion-names", (*criterion_names.ENTRIES,), criterion_names.answer_to_both_names),
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import wraps
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -40,6 +41,22 @@ def lent(module: Any, names: Mapping[str, Any]) -> Iterator[None]:
     finally:
         for name in lacking:
             del vars(module)[name]
+
+
+def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replace a function by the decorated one, which gets the original as its first argument."""
+
+    def replace(wrapper: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+
+        @wraps(original)
+        def replacement(*args: Any, **options: Any) -> Any:
+            return wrapper(original, *args, **options)
+
+        is_static = isinstance(vars(owner).get(name), staticmethod)
+        setattr(owner, name, staticmethod(replacement) if is_static else replacement)
+
+    return replace
 
 
 class Overlay:

@@ -9,7 +9,8 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from .newer_omegaconf import around, is_fairseqs, is_newer_than_fairseq
+from .imports import around
+from .newer_omegaconf import is_fairseqs, is_newer_than_fairseq
 
 _is_strict = ContextVar("is_strict", default=True)
 

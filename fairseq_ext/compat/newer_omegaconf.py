@@ -11,12 +11,10 @@ import copy
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Callable
-from functools import wraps
 from types import ModuleType
 from typing import Any
 
-from .imports import Overlay, source_has
+from .imports import Overlay, around, source_has
 
 CONFIG_MAKERS = ("fairseq.dataclass.utils", "fairseq.checkpoint_utils", "fairseq_cli.hydra_train")
 _FLAG = "fairseq"
@@ -42,22 +40,6 @@ def is_fairseqs(node: Any) -> bool:
             return True
         node = vars(node)["_parent"]
     return False
-
-
-def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replace a function by the decorated one, which gets the original as its first argument."""
-
-    def replace(wrapper: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-
-        @wraps(original)
-        def replacement(*args: Any, **options: Any) -> Any:
-            return wrapper(original, *args, **options)
-
-        is_static = isinstance(vars(owner).get(name), staticmethod)
-        setattr(owner, name, staticmethod(replacement) if is_static else replacement)
-
-    return replace
 
 
 def _keep_lookups() -> None:

@@ -10,28 +10,12 @@ from functools import wraps
 from types import ModuleType
 from typing import Any
 
+from .criterion_names import CRITERIONS, PREFIX
+from .criterion_names import answer_to_both_names as answer_to_both_names
 from .older import ctc_task
 
-PREFIX = "fused_"
 PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _REGISTRY = "fairseq_ext.criterions._registry"
-# Listed here so that a job with any other criterion imports nothing of ours.
-CRITERIONS = (
-    "contrastive",
-    "fused_cross_entropy",
-    "fused_ctc",
-    "fused_distillation",
-    "fused_hubert",
-    "fused_label_smoothed_cross_entropy",
-    "fused_label_smoothed_cross_entropy_with_alignment",
-    "fused_label_smoothed_cross_entropy_with_ctc",
-    "fused_masked_lm",
-    "fused_rdrop",
-    "fused_wav2vec",
-    "label_smoothed_cross_entropy_r3f",
-    "sentence_prediction_r3f",
-    "weighted_model_loss",
-)
 
 
 def register_user_dir(_: ModuleType) -> None:
@@ -139,42 +123,4 @@ def register_before_building(module: ModuleType) -> bool:
         return build(cfg, *args, **options)
 
     vars(module)["build_criterion"] = build_criterion
-    return True
-
-
-class _EitherName(str):
-    """`fused_x`, which also equals `x`. A checkpoint gets plain text."""
-
-    def __eq__(self, other: object) -> bool:
-        return other in (str(self), self.removeprefix(PREFIX))
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def __reduce_ex__(self, _: Any) -> Any:
-        return "".__class__, (str(self),)
-
-    __hash__ = str.__hash__
-
-
-def _is_fused_for_us(name: Any) -> bool:
-    from fairseq.criterions import CRITERION_REGISTRY
-
-    if name in CRITERION_REGISTRY:
-        return "fuses" in vars(CRITERION_REGISTRY[name])
-    return name not in CRITERIONS and str(name).removeprefix(PREFIX) in CRITERION_REGISTRY
-
-
-def answer_to_both_names(module: ModuleType) -> bool:
-    """Tasks and models test `args.criterion`, as LSTMs do for `adaptive_loss`."""
-    name = "setup_task" if module.__name__.endswith("tasks") else "build_model"
-    build = getattr(module, name)
-
-    @wraps(build)
-    def build_for_either(cfg: Any, *args: Any, **options: Any) -> Any:
-        if isinstance(cfg, argparse.Namespace) and _is_fused_for_us(vars(cfg).get("criterion")):
-            cfg.criterion = _EitherName(cfg.criterion)
-        return build(cfg, *args, **options)
-
-    vars(module)[name] = build_for_either
     return True

@@ -26,8 +26,8 @@ model:
   encoder_ffn_embed_dim: 1024
   decoder_layers: 3
   decoder_embed_dim: 256
-  decoder_input_dim: 256
-  decoder_output_dim: 256
+  decoder_input_dim: ${model.decoder_embed_dim}
+  decoder_output_dim: ${model.decoder_embed_dim}
   decoder_ffn_embed_dim: 1024
   dropout: 0.1
   share_decoder_input_output_embed: true

@@ -42,8 +42,8 @@ model:
   encoder_normalize_before: true
   decoder_layers: 3
   decoder_embed_dim: 256
-  decoder_input_dim: 256
-  decoder_output_dim: 256
+  decoder_input_dim: ${model.decoder_embed_dim}
+  decoder_output_dim: ${model.decoder_embed_dim}
   decoder_ffn_embed_dim: 1024
   decoder_attention_heads: 4
   decoder_normalize_before: true

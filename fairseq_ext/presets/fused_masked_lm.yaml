@@ -23,7 +23,7 @@ task:
 
 model:
   _name: roberta
-  max_positions: 256
+  max_positions: ${task.tokens_per_sample}
   encoder_layers: 3
   encoder_embed_dim: 256
   encoder_ffn_embed_dim: 1024

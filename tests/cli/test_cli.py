@@ -2,6 +2,7 @@ import sys
 
 from fairseq_ext.adapters.trainer import PATCHES
 from fairseq_ext.cli import main
+from fairseq_ext.compat.requirements import FAIRSEQ_COMMAND
 from tests.support.commands import ON_MAIN, USER_DIR, execute, forget_fairseq
 from tests.support.copies import IS_OLDER
 from tests.support.processes import launch
@@ -39,7 +40,7 @@ def doctor_without_fairseq():
 def test_doctor_runs_when_fairseq_does_not_import():
     (outcome,) = launch(doctor_without_fairseq, env={"FAIRSEQ_EXT_NO_REPAIRS": "1"})
     assert outcome.value == 1
-    for line in ("PROBLEM  fairseq", "fix: unset FAIRSEQ_EXT_NO_REPAIRS", "ok       losses"):
+    for line in (FAIRSEQ_COMMAND, "fix: unset FAIRSEQ_EXT_NO_REPAIRS", "ok       losses"):
         assert line in outcome.output
 
 

@@ -1,16 +1,19 @@
 """Makes fairseq's start-up cheaper for the tests, without changing what it does.
 
-Most of its time goes to omegaconf's generic deep copies and to Hydra's parser. `test_warm.py` checks
-the result, and the tests that start a program afresh run without any of this.
+Most of its time goes to omegaconf's generic deep copies and to Hydra's parser. `test_warm.py`
+checks the result, and the tests that start a program afresh run without any of this.
 """
 
 import copy
 import gc
 from functools import cache
+from unittest.mock import patch
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, ListConfig
 from omegaconf.nodes import ValueNode
+
+PATCHES = []
 
 
 def _copy_node(node, parent):
@@ -30,15 +33,20 @@ def _copy_node(node, parent):
     return clone
 
 
+def _replace(owner, name, function):
+    PATCHES.append(patch.object(owner, name, function, create=True))
+    PATCHES[-1].start()
+
+
 def _warm_up():
     from fairseq import options
     from fairseq.dataclass import utils
 
     for node_class in (DictConfig, ListConfig, *ValueNode.__subclasses__()):
-        node_class.__deepcopy__ = lambda node, memo=None: _copy_node(node, node._parent)
+        _replace(node_class, "__deepcopy__", lambda node, memo=None: _copy_node(node, node._parent))
     parse, parser = OverridesParser.parse_rule, OverridesParser.create()
     parsed = cache(lambda *rule: parse(parser, *rule))
-    OverridesParser.parse_rule = lambda _, *rule: copy.copy(parsed(*rule))
+    _replace(OverridesParser, "parse_rule", lambda _, *rule: copy.copy(parsed(*rule)))
     # Forked commands inherit the caches that this fills.
     flags = ["data", "--arch", "transformer", "--optimizer", "nag"]
     utils.convert_namespace_to_omegaconf(

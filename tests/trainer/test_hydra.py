@@ -1,6 +1,7 @@
 """One override switches the configs that come with fairseq to our criterions."""
 
 import pytest
+from omegaconf import OmegaConf
 
 from fairseq_ext.compat import SWITCH
 from fairseq_ext.compat.speech import examples_folder
@@ -55,3 +56,14 @@ def test_minimum_risk_and_chrf(data):
     )
     result = run("hydra-train", options)
     assert result.column("risk")[0] > 0 and "chrf" in result.records("valid")[-1]
+
+
+def test_a_presets_widths_follow_the_one_that_is_changed(data):
+    for path in ROOT.glob("fairseq_ext/presets/*.yaml"):
+        cfg = OmegaConf.merge(OmegaConf.load(path), {"model": {"decoder_embed_dim": 64}})
+        assert {cfg.model.get(f"decoder_{x}_dim", 64) for x in ("input", "output")} == {64}, path
+    options = (
+        f"--config-name fused_cross_entropy task.data={data} model.decoder_embed_dim=64 "
+        "common.cpu=true optimization.max_update=1 checkpoint.no_save=true dataset.num_workers=0"
+    )
+    assert run("hydra-train", options).weights["decoder.output_projection.weight"].shape[1] == 64
