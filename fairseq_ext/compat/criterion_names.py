@@ -29,7 +29,6 @@ CRITERIONS = (
 )
 # Each module's function that is handed the job's config, or a part of it.
 ENTRIES = {
-    "fairseq.dataclass.initialize": "add_defaults",
     "fairseq.tasks": "setup_task",
     "fairseq.models": "build_model",
     "fairseq.criterions": "build_criterion",
@@ -102,22 +101,27 @@ def _criterion_of(cfg: Any) -> str:
     if not isinstance(cfg, DictConfig):
         return str(getattr(cfg, "criterion", ""))
     criterion = cfg._get_root()._get_node("criterion", validate_access=False)
-    if isinstance(criterion, DictConfig):
-        criterion = criterion._get_node("_name", validate_access=False) if criterion else None
+    # Nodes are read as they are stored, since a half-made config may not resolve yet.
     value = None if criterion is None else criterion._value()
+    if isinstance(value, dict):
+        value = value.get("_name")
     return str(getattr(value, "_name", value))
+
+
+def _note_name(enter: Any, cfg: Any, *args: Any, **options: Any) -> Any:
+    if _stands_in(name := _criterion_of(cfg)):
+        if not _in_use:
+            _disguise_in_configs()
+        _in_use.add(name)
+        _disguise(cfg)
+    return enter(cfg, *args, **options)
 
 
 def answer_to_both_names(module: ModuleType) -> bool:
     """Tasks, models and trainers test the name, as LSTMs do for `adaptive_loss`."""
-
-    @around(module, ENTRIES[module.__name__])
-    def note_name(enter: Any, cfg: Any, *args: Any, **options: Any) -> Any:
-        if _stands_in(name := _criterion_of(cfg)):
-            if not _in_use:
-                _disguise_in_configs()
-            _in_use.add(name)
-            _disguise(cfg)
-        return enter(cfg, *args, **options)
-
+    around(module, ENTRIES[module.__name__])(_note_name)
+    # Training begins with this. It is wrapped late, as another repair hides the criterion from it.
+    initialize = sys.modules["fairseq.dataclass.initialize"]
+    if module.__name__ == "fairseq.tasks" and hasattr(initialize, "add_defaults"):
+        around(initialize, "add_defaults")(_note_name)
     return True
