@@ -68,17 +68,19 @@ def count_loop(sass: str, logits_per_load: int) -> Loop:
     return Loop(*(matches(body, pattern) / logits for pattern in ("", *_UNITS.values())))
 
 
-def compile_in_place_of_launches(capability: int) -> dict[str, Any]:
+def compile_in_place_of_launches(capability: int | str) -> dict[str, Any]:
     """From now on a launch only compiles, as it would on that GPU, into the dict that is returned.
 
-    Triton must have been imported without its interpreter.
+    A name such as "gfx942" is one of AMD's. Triton must have been imported without its interpreter.
     """
     import triton
     from triton.backends.compiler import GPUTarget
 
+    kind, lanes = ("hip", 64) if isinstance(capability, str) else ("cuda", 32)
+
     class Offline:
         get_current_device = get_current_stream = staticmethod(lambda *_: capability)
-        get_current_target = staticmethod(lambda: GPUTarget("cuda", capability, 32))
+        get_current_target = staticmethod(lambda: GPUTarget(kind, capability, lanes))
 
     def compile_only(kernel: Any, grid: Any) -> Any:
         def launch(*arguments: Any, **options: Any) -> None:

@@ -1,19 +1,24 @@
-"""`fused_<name>` for every other criterion: its own code, run with the logits deferred."""
+"""`fused_<name>` where we have no drop-in for it: its own code, run with the logits deferred."""
 
 import inspect
+import logging
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import cache, partial, update_wrapper
+from threading import get_ident
 from typing import Any
 
 from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
 from hydra.core.config_store import ConfigStore
 from torch import nn
 
-from ..adapters.heads import NO_PROJECTION, HeadFinder
+from ..adapters.heads import NO_PROJECTION, HeadFinder, HeadReport
 from ..adapters.model import inside_forward, replaced, unwrap
 from ..adapters.speech import HubertHeads
 from ..compat.presets import CRITERIONS, PREFIX
 from ._base import Criterion
+from ._known_stock import is_known_stock
+
+logger = logging.getLogger(__name__)
 
 # Below this, a head that is of no dictionary's size is a length predictor or the like.
 _FEWEST_CLASSES = 1000
@@ -23,68 +28,108 @@ class _Deferring:
     """What one criterion knows of the models that it has been given."""
 
     def __init__(self, task: Any) -> None:
-        self._finder, self._speech = HeadFinder(task, _FEWEST_CLASSES), HubertHeads()
-        self._running = False
+        self._task, self._finder = task, HeadFinder(task, _FEWEST_CLASSES)
+        self._report, self._speech = HeadReport(), HubertHeads()
+        self._threads: set[int] = set()
 
-    @classmethod
-    def of(cls, criterion: Any) -> "_Deferring":
-        if "_fairseq_ext" not in vars(criterion):
-            criterion._fairseq_ext = cls(getattr(criterion, "task", criterion))
-        return criterion._fairseq_ext
+    def __reduce__(self) -> Any:
+        return _Deferring, (self._task,)
 
-    def run(self, model: Any, call: Callable[[], Any], must_find: bool = False) -> Any:
-        if self._running or not isinstance(model, nn.Module):
-            return call()
-        self._running, model = True, unwrap(model)
-        try:
-            with self._speech.lean(model) as is_speech, self._finder.deferring(model) as deferrals:
-                result = call()
-        finally:
-            self._running = False
-        for outcome in self._finder.outcomes(model, deferrals):
-            if outcome != NO_PROJECTION or (must_find and not is_speech):
-                self._finder.report(model, outcome)
-        return result
-
-
-def _forward(method: Any) -> Any:
-    @wraps(method)
-    def forward(self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        call = partial(method, self, model, *args, **kwargs)
+    def forward(self, method: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = partial(method, model, *args, **kwargs)
 
         def inside(inner: Any) -> Any:
             with replaced(model, **({} if inner is model else {"forward": inner})):
-                return _Deferring.of(self).run(inner, call, must_find=True)
+                return self._run(inner, call, must_find=True)
 
         # A data-parallel wrapper would build the logits that came out of it.
         return inside_forward(model, {}, inside) if isinstance(model, nn.Module) else call()
 
-    return forward
+    def other(self, method: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A task may call one in place of `forward`, and it may start the backward pass itself."""
+        return self._run(model, partial(method, model, *args, **kwargs))
+
+    def _run(self, model: Any, call: Callable[[], Any], must_find: bool = False) -> Any:
+        if get_ident() in self._threads or not isinstance(model, nn.Module):
+            return call()
+        model = unwrap(model)
+        self._threads.add(get_ident())
+        try:
+            with self._speech.lean(model) as is_speech, self._finder.deferring(model) as deferrals:
+                result = call()
+        finally:
+            self._threads.remove(get_ident())
+        heads = self._finder.heads(model, deferrals)
+        # Built ones first: a head that is built in one of its passes is not fused.
+        for head in sorted(heads, key=lambda head: not head.built_by):
+            self._report.say(model, None, head)
+        if must_find and not (heads or is_speech or self._finder.is_pausing(model)):
+            self._report.say(model, NO_PROJECTION)
+        return result
 
 
-def _other(method: Any) -> Any:
-    """A task may call one in place of `forward`, and it may start the backward pass itself."""
-
-    @wraps(method)
-    def other(self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        return _Deferring.of(self).run(model, partial(method, self, model, *args, **kwargs))
-
-    return other
+def _with_model_first(way: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not args and "model" in kwargs:
+        args = (kwargs.pop("model"),)
+    return way(method, *args, **kwargs)
 
 
 def _takes_a_model(method: Any) -> bool:
     return inspect.isfunction(method) and method.__code__.co_varnames[:2] == ("self", "model")
 
 
-def _fused_class(original: Any) -> type:
-    own = {"__module__": original.__module__, "__doc__": original.__doc__, "fuses": original}
-    if not issubclass(original, Criterion):
-        methods = {name: inspect.getattr_static(original, name, None) for name in dir(original)}
-        own |= {name: _other(x) for name, x in methods.items() if _takes_a_model(x)}
-        own["forward"] = _forward(original.forward)
-    elif not original.__module__.startswith("fairseq_ext."):
-        own["compute"] = _other(original.compute)
-    # The trainer keeps a run's optimiser state only if the class's name is unchanged.
+def _fuse(criterion: Any) -> Any:
+    """It keeps its class, which its code may look at. Only this instance's methods change."""
+    kind, deferring = type(criterion), _Deferring(getattr(criterion, "task", criterion))
+    if not isinstance(criterion, Criterion):
+        names = [x for x in dir(kind) if _takes_a_model(inspect.getattr_static(kind, x, None))]
+        ways = dict.fromkeys(names, deferring.other) | {"forward": deferring.forward}
+    else:
+        ways = {} if kind.__module__.startswith("fairseq_ext.") else {"compute": deferring.other}
+    for name, way in ways.items():
+        method = getattr(criterion, name)
+        vars(criterion)[name] = update_wrapper(partial(_with_model_first, way, method), method)
+    return criterion
+
+
+def unfuse(criterion: Any) -> None:
+    """Make a `fused_<name>` its `<name>` again."""
+    for name, value in list(vars(criterion).items()):
+        if isinstance(value, partial) and value.func is _with_model_first:
+            del vars(criterion)[name]
+
+
+@cache
+def _say_no_drop_in(name: str) -> None:
+    logger.info(
+        f"this fairseq's {name} is not one that our drop-in is known to equal, so {PREFIX}{name} "
+        "runs its own code with the logits deferred, and has its flags and none of ours"
+    )
+
+
+def _fused_class(name: str, original: Any) -> type:
+    """It only stands in the registry. What it builds is an instance of `original`."""
+
+    def announce() -> None:
+        if PREFIX + name in CRITERIONS:
+            _say_no_drop_in(name)
+
+    def add_args(parser: Any) -> Any:
+        announce()
+        return original.add_args(parser)
+
+    def build(make: Any, *args: Any, **kwargs: Any) -> Any:
+        announce()
+        return _fuse(make(*args, **kwargs))
+
+    own = {
+        "__module__": original.__module__,
+        "__doc__": original.__doc__,
+        "__new__": lambda _, *args, **kwargs: build(original, *args, **kwargs),
+        "add_args": staticmethod(add_args),
+        "build_criterion": partial(build, original.build_criterion),
+        "fuses": original,
+    }
     return type(original)(original.__name__, (original,), own)
 
 
@@ -92,16 +137,24 @@ def is_generated(name: str) -> bool:
     return "fuses" in vars(CRITERION_REGISTRY.get(name, object))
 
 
+def _needs_fused_name(name: str, original: type) -> bool:
+    if is_generated(name) or (name in CRITERIONS and name.startswith(PREFIX)):
+        return False
+    if (taken := CRITERION_REGISTRY.get(PREFIX + name)) is None:
+        return True
+    if is_generated(PREFIX + name):
+        return taken.fuses is not original
+    is_drop_in = taken.__module__.startswith(f"{__package__}.")
+    return is_drop_in and not is_known_stock(original)
+
+
 def add_fused_names() -> None:
     for name, original in list(CRITERION_REGISTRY.items()):
-        fused = PREFIX + name
-        if fused in CRITERION_REGISTRY or is_generated(name):
-            continue
-        if name in CRITERIONS and name.startswith(PREFIX):
-            continue
-        # Not through `register_criterion`, which refuses a second class of one name.
-        CRITERION_REGISTRY[fused] = _fused_class(original)
-        if config := CRITERION_DATACLASS_REGISTRY.get(name):
-            CRITERION_DATACLASS_REGISTRY[fused], node = config, config()
-            node._name = fused
-            ConfigStore.instance().store(fused, node, group="criterion", provider="fairseq")
+        if _needs_fused_name(name, original):
+            # Not through `register_criterion`, which refuses a second class of one name.
+            CRITERION_REGISTRY[fused := PREFIX + name] = _fused_class(name, original)
+            CRITERION_DATACLASS_REGISTRY.pop(fused, None)
+            if config := CRITERION_DATACLASS_REGISTRY.get(name):
+                CRITERION_DATACLASS_REGISTRY[fused], node = config, config()
+                node._name = fused
+                ConfigStore.instance().store(fused, node, group="criterion", provider="fairseq")

@@ -11,11 +11,13 @@ from ._ctc import CtcOutput, linear_ctc_loss
 from ._custom import linear_loss
 from ._deferred import (
     Deferral,
+    Site,
     borrowed_linear,
     built,
     deferred_linear,
     deferring,
     projection_behind,
+    share_a_projection,
 )
 from ._distillation import linear_distillation_loss
 from ._drop_worst import drop_worst

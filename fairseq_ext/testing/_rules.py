@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_flatten
 
 from ..adapters.model import replaced
 from ..criterions import Criterion
+from ..criterions._fused_names import unfuse
 from ._job import Job, Outcome
 
 Reference = Callable[[Any, Any], Tensor]
@@ -76,12 +77,9 @@ class Rules:
                 yield "no weight has a gradient: the loss is detached"
 
     def fused(self) -> Iterator[str]:
-        def as_the_original(criterion: Any) -> None:
-            criterion.__class__ = vars(type(criterion)).get("fuses", type(criterion))
-
         def unfused(training: bool) -> Outcome:
             with replaced(self._job.model, fused_head=lambda **_: None):
-                return self._job.run([self._job.batch()], training, as_the_original)
+                return self._job.run([self._job.batch()], training, unfuse)
 
         return self._in_both_modes(unfused)
 

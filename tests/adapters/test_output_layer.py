@@ -1,12 +1,15 @@
 """Whatever a model does with its output layer, the loss and every gradient are the stock one's."""
 
 import copy
+import gc
+import logging
 import random
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from fairseq import utils
 from fairseq.modules import GradMultiply
 from fairseq.modules.checkpoint_activations import checkpoint_wrapper
 from fairseq.modules.quant_noise import quant_noise
@@ -475,3 +478,79 @@ def test_the_logits_matrix_is_never_made(data):
     with Operations() as operations:
         criterion(model, {"net_input": inputs, "target": target, "ntokens": tokens})[0].backward()
     assert operations.largest <= tokens * 5000 / 6
+
+
+@pytest.mark.parametrize(
+    ("name", "is_shared"),
+    [
+        ("quant noise", False),
+        ("drop-connect", False),
+        ("weight decayed before use", False),
+        ("transform", True),
+        ("slice of a weight", True),
+    ],
+)
+def test_each_of_two_passes_is_scored_by_its_own_weight(data, caplog, name, is_shared):
+    def two_passes(ours):
+        _, model, criterion, sample = build(data, f"{TRANSFORMER} {FUSED} --dropout 0.3")
+        FUSABLE[name](model)
+        if not ours:
+            return [model(**sample["net_input"])[0] for _ in range(2)]
+        heads = criterion.twin_heads(model, sample, separate=True)
+        if heads[0].weight is None:
+            return [head.features for head in heads]
+        return [F.linear(head.features, head.weight, head.bias) for head in heads]
+
+    torch.testing.assert_close(two_passes(True), two_passes(False))
+    assert ("not known to project by the same weight" in caplog.text) != is_shared
+
+
+def watch_modes(model):
+    """How many function modes are on as each of the encoder, a decoder layer and the head ends."""
+    seen, decoder = [], model.decoder
+    for module in (model.encoder, decoder.layers[0], decoder.output_projection):
+        module.register_forward_hook(lambda *_: seen.append(torch._C._len_torch_function_stack()))
+    return seen
+
+
+@pytest.mark.parametrize("flags", [FUSED, "--criterion fused_unedited"])
+def test_after_the_first_batch_nothing_before_the_head_is_watched(data, caplog, flags):
+    _, model, criterion, sample = build(data, f"{TRANSFORMER} {flags}")
+    seen, before = watch_modes(model), dict(vars(model.decoder.output_projection))
+    gc.collect()
+    for _ in range(3):
+        criterion(model, sample)[0].backward()
+    assert seen == [1, 1, 1] + [0, 0, 1] * 2 and "logits path" not in caplog.text
+    assert vars(model.decoder.output_projection) == before
+
+
+def test_a_head_that_only_later_batches_reach_is_found(data):
+    _, model, criterion, sample = build(data, f"{TRANSFORMER} --criterion fused_unedited")
+    kinds = []
+    model.register_forward_hook(lambda *call: kinds.append(type(call[2][0]) is not torch.Tensor))
+    heads = [model.decoder.output_projection, nn.Sequential(Layer(linear, outputs=1200))]
+    for batch in range(16):
+        model.decoder.output_projection = heads[batch % 2]
+        criterion(model, sample)[0].backward()
+    assert kinds == [True, False] + [True] * 14
+
+
+def test_a_teacher_of_the_users_own_has_its_own_line(data, caplog):
+    caplog.set_level(logging.INFO)
+    _, model, criterion, sample = build(data, f"{TRANSFORMER} {FUSED}")
+    teacher, compute = copy.deepcopy(model), criterion.compute
+    teacher.get_normalized_probs = lambda output, **_: utils.softmax(output[0], -1).log()
+    line = teacher.get_normalized_probs.__code__.co_firstlineno
+    criterion.compute = lambda *x: (criterion.head(teacher, sample), compute(*x))[1]
+    criterion(model, sample), criterion(model, sample)
+    assert [x for x in caplog.messages if "head" in x] == [
+        f"the teacher's head takes the logits path: softmax at {__file__}:{line} built its logits "
+        "(decoder.output_projection)",
+        "the model's head is fused with the loss (decoder.output_projection)",
+    ]
+
+
+def test_logits_that_are_built_after_the_criterion_are_reported(data, caplog):
+    _, model, criterion, sample = build(data, f"{TRANSFORMER} {FUSED}")
+    criterion.head(model, sample).output[0].tanh()
+    assert f"logits path: tanh at {__file__}" in caplog.text

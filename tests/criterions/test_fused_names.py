@@ -1,17 +1,24 @@
 """`fused_<name>` against `<name>`, whose code it runs."""
 
+import copy
 import gc
 import importlib
+import inspect
 import logging
 import re
 import shutil
+import sys
 from functools import partial
+from pathlib import Path
 
+import fairseq
 import pytest
 import torch
 from fairseq.criterions import CRITERION_REGISTRY
+from fairseq.logging.meters import AverageMeter
 
 from fairseq_ext.compat import SWITCH
+from fairseq_ext.compat.presets import CRITERIONS
 from fairseq_ext.functional._deferred import weights
 from tests.support import faults
 from tests.support.commands import (
@@ -39,7 +46,7 @@ from tests.support.models import (
     build,
     folder_for,
 )
-from tests.support.references import Operations
+from tests.support.references import Operations, live_bytes
 from tests.support.tables import CLASSIFIER
 
 UNEDITED = ROOT / "tests/support/unedited"
@@ -328,3 +335,78 @@ def test_a_criterion_that_takes_more_arguments(data, unedited, caplog):
     for loss in losses:
         assert_same_loss(loss, 3 * stock(model, sample)[0], model)
     assert FUSED in caplog.text and "logits path" not in caplog.text
+
+
+def test_200_updates_with_a_log_that_is_not_detached_leak_nothing(data, unedited):
+    def growth(name, updates):
+        _, model, criterion, sample = build(data, f"{TRANSFORMER} --criterion {name}", sentences=2)
+        optimizer, meter, sizes = torch.optim.SGD(model.parameters(), lr=1e-3), AverageMeter(), []
+        for count in (2, updates):
+            for _ in range(count):
+                loss, _, log = criterion(model, sample)
+                loss.backward(), meter.update(log["loss"]), optimizer.step()
+            sizes.append(live_bytes())
+        return sizes[1] - sizes[0]
+
+    assert growth("fused_careless", 200) <= growth("careless", 2) == 0
+
+
+def test_a_fused_criterion_is_of_its_own_class_and_can_be_copied(data, unedited, caplog):
+    caplog.set_level(logging.INFO)
+    _, model, criterion, sample = build(data, f"{TRANSFORMER} --criterion fused_careless")
+    assert type(criterion) is CRITERION_REGISTRY["careless"]
+    twin, criterion.eps = copy.deepcopy(criterion), 0.5
+    assert twin(model=model, sample=sample)[0] != criterion(model, sample)[0]
+    assert caplog.text.count(FUSED) == 2
+
+
+def edit_stock(*changes):
+    """As in a project's own copy of fairseq."""
+    module = sys.modules[CRITERION_REGISTRY[SMOOTHED].__module__]
+    source = Path(module.__file__).read_text()
+    for old, new in changes:
+        assert old in source
+        source = source.replace(old, new)
+    Path("edited.py").write_text(source)
+    registries = fairseq.registry.REGISTRIES["criterion"]
+    del registries["registry"][SMOOTHED], registries["dataclass_registry"][SMOOTHED]
+    cells = inspect.getclosurevars(fairseq.criterions.register_criterion).nonlocals
+    cells["REGISTRY_CLASS_NAMES"].discard("LabelSmoothedCrossEntropyCriterion")
+    module.__file__ = str(Path("edited.py").resolve())
+    exec(compile(source, module.__file__, "exec"), vars(module))
+
+
+def replace_stocks_function():
+    module = sys.modules[CRITERION_REGISTRY[SMOOTHED].__module__]
+    loss = module.label_smoothed_nll_loss
+    module.label_smoothed_nll_loss = lambda *x, **how: [2 * part for part in loss(*x, **how)]
+
+
+OWN_FLAG = "    boost: float = field(default=1.0, metadata={'help': ''})\n    sentence_avg: bool"
+EDITS = {
+    "a flag": partial(
+        edit_stock,
+        ("    sentence_avg: bool", OWN_FLAG),
+        ("report_accuracy=False,", "report_accuracy=False, boost=1.0,"),
+        ("self.eps = label_smoothing", "self.eps = label_smoothing * boost"),
+    ),
+    "a function": replace_stocks_function,
+    "a comment": partial(edit_stock, ("Compute the loss", "Find the loss"), ("# Copy", "# A copy")),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_copy_that_has_edited_stocks_criterion_gets_its_own_code(data, tmp_path, edit):
+    flags = f"--label-smoothing 0.1 {'--boost 5' * (edit == 'a flag')} --max-update 2 --no-save"
+    ours, theirs = (
+        train(data, tmp_path, f"{flags} --criterion {x}", prelude=[EDITS[edit]], user_dir=None)
+        for x in (f"fused_{SMOOTHED}", SMOOTHED)
+    )
+    assert_same_weights(ours.weights, theirs.weights)
+    assert FUSED in ours.log and ours.log.count("runs its own code") == (edit != "a comment")
+
+
+def test_every_drop_in_stands_for_a_criterion_that_is_known():
+    fused = [name for name in CRITERIONS if name.removeprefix("fused_") != name]
+    stock = [name for name in fused if name.removeprefix("fused_") in CRITERION_REGISTRY]
+    assert len(stock) >= 6 and not any("fuses" in vars(CRITERION_REGISTRY[x]) for x in stock)

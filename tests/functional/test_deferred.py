@@ -1,9 +1,11 @@
 """Deferred logits against plain ones: the same values and gradients, whatever is done to them."""
 
 import copy
+import faulthandler
 import pickle
 import random
-from contextlib import nullcontext
+import sys
+from contextlib import contextmanager, nullcontext, suppress
 
 import pytest
 import torch
@@ -24,6 +26,16 @@ def several_tiles(monkeypatch):
     monkeypatch.setattr(tiles, "_CPU_TILE", (1, 5, 5))
 
 
+@contextmanager
+def time_limit(seconds=60):
+    """A deadlock inside torch hears no signal, so it ends the process."""
+    faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
 def inputs(dtype=torch.float64, sizes=(B, T, D, V)):
     (b, t, d, v), generator = sizes, torch.Generator().manual_seed(0)
     drawn = (torch.randn(x, generator=generator) for x in ((b, t, d), (v, d), (v,), ()))
@@ -31,7 +43,7 @@ def inputs(dtype=torch.float64, sizes=(B, T, D, V)):
 
 
 def is_built(x):
-    return type(x) is torch.Tensor or not x._tape.whole.steps
+    return type(x) is torch.Tensor or not x._memory.tape.steps
 
 
 def classes(x, count=None):
@@ -75,6 +87,29 @@ def set_data(x, *_):
 class Reversal(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.view_as(x))
     backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+class Halving(torch.autograd.Function):
+    """In place, as some compiled losses work."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(0.5)
+
+    backward = staticmethod(lambda ctx, gradient: gradient / 2)
+
+
+def write_unknown_to_torch(x, *_):
+    torch.from_dlpack(x.detach()).mul_(0.5)
+    return x
+
+
+def lend_to_a_buffer(x, *_):
+    buffer = torch.empty(0, dtype=x.dtype)
+    buffer.data = x.detach()
+    buffer.neg_()
+    return x
 
 
 def ctc(x, reduction, flat):
@@ -130,6 +165,12 @@ BUILDING = {
     "softmax over rows": lambda x, *_: x.log_softmax(0),
     "factor per row": lambda x, *_: x * classes(x, 1),
     "two logits": lambda x, *_: x + x,
+    "function in place": lambda x, *_: (Halving.apply(x), x)[1],
+    "write unknown to torch": write_unknown_to_torch,
+    "lent to a buffer": lend_to_a_buffer,
+    "shared": lambda x, *_: x.share_memory_(),
+    "negated view": lambda x, *_: torch._neg_view(x),
+    "view of another dtype": lambda x, *_: (x.detach().view(torch.int8).zero_(), x)[1],
 }
 ANSWERED = {
     "gather": lambda x: x.gather(-1, classes(x, 2)),
@@ -160,6 +201,12 @@ OTHER_USES = {
     "many classes": lambda x: x.gather(-1, classes(x, V)),
     "soft targets": lambda x: F.cross_entropy(rows(x), torch.ones_like(rows(x)) / V),
     "checkpoint": lambda x: checkpoint(ANSWERED["gather"], x, use_reentrant=False),
+    "complex": lambda x: (
+        torch.view_as_complex(x.new_ones(2) * x[..., None]).abs()
+        if x.dtype == torch.float64
+        else x.abs()
+    ),
+    "vmap": lambda x: torch.vmap(lambda row: row.clone().mul_(2).sum())(x),
     "list": lambda x: torch.tensor(x.tolist()),
     "copies": lambda x: copy.deepcopy(x.detach()) + pickle.loads(pickle.dumps(x.detach())),
 }
@@ -196,36 +243,87 @@ def test_what_is_known_builds_nothing(use):
         assert not is_built(compare(program)), name
 
 
-def random_program(seed):
+def random_program(seed, changes=(KEEPING, CHANGING, BUILDING), uses=(ANSWERED, OTHER_USES)):
+    """It uses tensors before and after they, or the base of a view, are written to."""
+
     def program(logits, *others):
         generator, tensors, results = random.Random(seed), [logits], []
         for _ in range(generator.randint(3, 9)):
-            kinds = (KEEPING, CHANGING, BUILDING, ANSWERED, OTHER_USES)
-            (kind,) = generator.choices(kinds, (8, 4, 1, 6, 1))
-            step, x = generator.choice(list(kind.values())), generator.choice(tensors[-3:])
-            with torch.no_grad() if generator.random() < 0.05 else nullcontext():
-                if kind is ANSWERED or kind is OTHER_USES:
-                    results.append(step(x))
-                else:
-                    tensors.append(step(x, *others))
+            (kind,) = generator.choices((*changes, *uses), (8, 4, 1, 6, 1))
+            step = generator.choice(list(kind.values()))
+            x = generator.choice(tensors[-3:] if generator.random() < 0.7 else tensors)
+            (mode,) = generator.choices(
+                (nullcontext, torch.no_grad, torch.inference_mode), (17, 1, 2)
+            )
+            with mode():
+                result = step(x) if kind in uses else step(x, *others)
+            # Outside inference mode, only a copy of its tensors can take part in a gradient.
+            if kind in uses:
+                results.append(result.clone())
+            elif not result.is_inference() or generator.random() < 0.3:
+                tensors.append(result)
+        program.kept = [rows(x)[:1].detach().clone() for x in tensors]
         return [*results, *(ANSWERED["gather"](x) for x in tensors)]
 
     return program
 
 
+def of_random_programs(seeds, make, check, dtype=torch.float64):
+    """How many torch itself accepts, and how many of those stay deferred."""
+    unbuilt = valid = 0
+    for seed in seeds:
+        ours, plain = make(seed), make(seed)
+        with time_limit():
+            try:
+                expected = outcome(plain_linear, plain, dtype)[0]
+            except RuntimeError:  # torch forbids some writes, and we may too
+                with suppress(RuntimeError):
+                    outcome(deferred_linear, ours, dtype)
+                continue
+            try:
+                found, logits = outcome(deferred_linear, ours, dtype)
+                valid, unbuilt = valid + 1, unbuilt + (not is_built(logits))
+                del logits
+                deferred_linear(*inputs()[:2])  # the next batch
+                check([*found, *ours.kept], [*expected, *plain.kept], seed)
+            except Exception as error:
+                raise AssertionError(f"seed {seed}") from error
+    return valid, unbuilt
+
+
 @pytest.mark.parametrize("hundred", range(4))
 def test_random_programs(hundred):
-    unbuilt = valid = 0
-    for seed in range(100 * hundred, 100 * hundred + 100):
-        try:
-            outcome(plain_linear, random_program(seed))
-        except RuntimeError:  # PyTorch itself forbids some writes
-            continue
-        try:
-            valid, unbuilt = valid + 1, unbuilt + (not is_built(compare(random_program(seed))))
-        except Exception as error:
-            raise AssertionError(f"seed {seed}") from error
+    def check(found, expected, _):
+        torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9, equal_nan=True)
+
+    seeds = range(100 * hundred, 100 * hundred + 100)
+    valid, unbuilt = of_random_programs(seeds, random_program, check)
     assert 15 < unbuilt < valid - 15
+
+
+def without(steps, *names):
+    return {name: step for name, step in steps.items() if name not in names}
+
+
+def in_half_precision(seed):
+    """Without the choices that rounding decides, and what the CPU has in fp32 alone."""
+    widening = {"float": lambda x, *_: x.float(), "cold": lambda x, *_: x.float() / 2}
+    changes = (KEEPING | widening, CHANGING, BUILDING)
+    uses = (without(ANSWERED, "argmax", "max", "ctc"), without(OTHER_USES, "topk", "complex"))
+    return random_program(seed, changes, uses)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_random_programs_in_half_precision(dtype):
+    def check(found, expected, _):
+        # Gradients that cancel are judged beside the others.
+        scale = max(float(x.abs().max()) for x in expected if x.numel())
+        for one, two in zip(found, expected, strict=True):
+            atol = 8 * torch.finfo(dtype).eps * scale
+            torch.testing.assert_close(one, two, rtol=0, atol=atol, equal_nan=True)
+
+    valid, unbuilt = of_random_programs(range(80), in_half_precision, check, dtype)
+    assert 10 < unbuilt < valid - 10
 
 
 def smoothed(logits, *_):
@@ -353,7 +451,7 @@ def test_a_function_gets_logits_that_compiled_code_can_read():
     with deferring(lambda shape: shape == (V, D)) as deferrals:
         doubled = Kernel.apply(hidden @ weight.T)
     torch.testing.assert_close(doubled, 2 * F.linear(hidden, weight))
-    assert deferrals[0].built_by.startswith(f"Kernel at {__file__}:")
+    assert deferrals[0].built_by == "Kernel" and __file__ in dict(deferrals[0].stack)
 
     with pytest.raises(RuntimeError, match="as_subclass"), deferring(lambda x: x == (V, D)):
         torch.to_dlpack(logits := F.linear(hidden, weight))
@@ -371,6 +469,20 @@ def test_two_passes_joined_stay_deferred():
     (ours, logits), (plain, _) = run(deferred_linear), run(F.linear)
     torch.testing.assert_close(ours, plain, rtol=1e-5, atol=1e-5)
     assert not is_built(logits)
+
+
+@pytest.mark.parametrize("differs", ["values", "gradient", "bias"])
+def test_two_passes_whose_weight_differs_are_joined_as_they_are(differs):
+    def run(linear):
+        hidden, weight, bias, _ = leaves = inputs()
+        first = linear(hidden, weight, bias)
+        if differs != "gradient":
+            (weight if differs == "values" else bias).data.mul_(-2)
+        second = linear(hidden, weight.detach() if differs == "gradient" else weight, bias)
+        loss = torch.cat([first, second]).logsumexp(-1).sum()
+        return loss, torch.autograd.grad(loss, leaves[1:3])
+
+    torch.testing.assert_close(run(deferred_linear), run(F.linear))
 
 
 def test_inference_mode():

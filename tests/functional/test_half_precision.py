@@ -15,7 +15,7 @@ from fairseq_ext.functional import (
     linear_distillation_loss,
     linear_two_view_loss,
 )
-from fairseq_ext.functional._engine import products, tiles
+from fairseq_ext.functional._engine import LogitBounds, Projection, products, tiles
 from tests.support.references import (
     DEVICES,
     HAS_TRITON,
@@ -266,3 +266,12 @@ def test_running_out_of_memory_is_not_taken_for_a_missing_feature(monkeypatch):
     monkeypatch.setattr(products, "_multiply_in_fp32", fail)
     with pytest.raises(torch.cuda.OutOfMemoryError):
         products._has_out_dtype.__wrapped__(torch.device("cpu"), torch.float16, True)
+
+
+@pytest.mark.parametrize("offset", [-3000, 3000])
+def test_the_bound_on_the_normaliser_counts_the_bias(offset):
+    a, _, weight, _ = (x.half() for x in model("random"))
+    bias = torch.full((VOCAB,), offset, dtype=torch.float16, device=DEVICE)
+    bound = LogitBounds(Projection((a,), weight, bias), torch.arange(ROWS, device=DEVICE))
+    exact = F.linear(a.double(), weight.double(), bias.double()).logsumexp(-1).abs().max()
+    assert exact <= bound.log_normalizer < 1.1 * exact

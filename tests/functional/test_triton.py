@@ -245,6 +245,27 @@ def test_each_kernel_compiles_once_per_dtype_and_mix_to_vector_accesses_with_no_
         assert len(kernel["accesses"]) > len(scalars) <= 2 * max(0, kernel["teachers"] - 1), kernel
 
 
+def compile_for_amd():
+    from tests.functional.test_contrastive import ours, pairs
+
+    torch.version.hip = "7.0"
+    backends._KERNEL_DEVICE, compiled = "cpu", compile_in_place_of_launches("gfx942")
+    a, b, hidden, theirs, weight, target = Problem(5, 8, 64).teacher_inputs(views=2)
+    how = {"terms": Terms(teacher_weight=0.5, divergence="jsd"), "backend": "triton"}
+    teachers = [(hidden, theirs, None)] * 2
+    linear_objective([a, b], weight, target, teachers=teachers, **how).loss.backward()
+    ours("siglip", torch.arange(5), *pairs(5, "cpu"), backend="triton").loss.backward()
+    return sorted({binary.name for binary in compiled.values() if binary.asm["hsaco"]})
+
+
+@pytest.mark.sampled(NO_CASE)
+def test_the_kernels_compile_for_rocm(tmp_path):
+    code = f"import {__name__} as t; print(t.compile_for_amd())"
+    env = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    output = execute(f"python -c '{code}'", env=env, cwd=ROOT).stdout
+    assert "measure_divergences" in output and "write_sigmoid_gradient" in output
+
+
 def test_where_it_cannot_run_the_error_says_why(monkeypatch):
     logits, target = torch.zeros(1, 2), torch.tensor([0])
     with pytest.raises(ValueError, match="not fp64"):

@@ -1,5 +1,6 @@
 """The formulas written plainly, and the rule for how close we must come."""
 
+import gc
 import importlib.util
 import os
 
@@ -130,6 +131,15 @@ def problem(views=1, shape=(3, 7), dim=8, vocab=37, device="cpu"):
 
 
 _NEED_VALUES = ("_local_scalar_dense", "nonzero", "bincount", "masked_select", "equal", "_unique2")
+
+
+def live_bytes():
+    """Of all the tensors that Python can reach."""
+    gc.collect()
+    with torch._C.DisableTorchFunction():
+        tensors = [x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter)]
+        storages = [x.untyped_storage() for x in tensors if torch._C._has_storage(x) and x.is_cpu]
+        return sum({x.data_ptr(): x.nbytes() for x in storages}.values())
 
 
 class Operations(TorchDispatchMode):

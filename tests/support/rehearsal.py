@@ -141,6 +141,7 @@ def _moved(tensor, device, non_blocking=False):
 def _patch_tensors():
     to, numpy, tolist = Tensor.to, Tensor.numpy, Tensor.tolist
 
+    @wraps(to)
     def to_anywhere(tensor, *args, copy=False, **kwargs):
         if args and isinstance(args[0], Tensor):
             args = (args[0].device, args[0].dtype, *args[1:])

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401
 from .ctc import CtcHead, CtcReader, encoder_ctc_head
-from .finder import NO_PROJECTION, HeadFinder
+from .finder import HeadFinder
 from .head import Head
 from .reader import HeadOptions, HeadReader
+from .report import NO_PROJECTION, HeadReport

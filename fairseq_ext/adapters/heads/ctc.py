@@ -19,7 +19,7 @@ from ...functional import LOG_PROBS, LogProbs, to_device
 from ..batches import BatchLayout, Inputs, NoiseFunction, as_they_are, split_views, two_views
 from ..model import KEPT_LAYERS, framing, masking_times, reading_layers
 from .head import Head, at_places
-from .output_layer import OutputLayerReader, ScoreOptions
+from .output_layer import OutputLayerReader, ScoreOptions, Scores, on_one_projection
 
 logger = logging.getLogger(__name__)
 
@@ -141,13 +141,17 @@ class CtcReader:
         if views == 2:
             how = {"separate": separate or read is not None, "same_masks": same_masks}
             inputs = two_views(model, net_input, len(sample["target"]), self._layout, noise, **how)
+        # Lower layers are scored by the last one's weight, so nothing may be folded into it.
+        options = ScoreOptions(False, logits, None, partial(_log_probs, model), bool(layers))
         with masking_times(model, mask_factor):
-            heads = [
-                self._run(model, sample, one, layers, logits, own_read)
+            passes = [
+                self._run(model, sample, one, layers, options._replace(read=own_read))
                 for one, own_read in zip(inputs, (read, None), strict=False)
             ]
-        if plain := next((x for x in heads if not isinstance(x.weight, Tensor)), None):
-            heads = [_unfused(x, plain) if isinstance(x.weight, Tensor) else x for x in heads]
+        runs = on_one_projection([run for run, _, _ in passes])
+        heads = [
+            self._head(model, run, *rest) for run, (_, *rest) in zip(runs, passes, strict=True)
+        ]
         return heads if len(heads) == views else _split(heads[0])
 
     def _run(
@@ -156,10 +160,9 @@ class CtcReader:
         sample: Mapping[str, Any],
         inputs: Inputs,
         layers: Sequence[int],
-        logits: bool | None,
-        read: Callable[[Any], Any] | None,
-    ) -> CtcHead:
-        classes = len(self._task.target_dictionary)
+        options: ScoreOptions,
+    ) -> tuple[Scores, Any, Any]:
+        """With what the model was given, and the states of those `layers`."""
         states: list[Tensor] = []
         given: dict[str, Any] = {}
 
@@ -169,12 +172,13 @@ class CtcReader:
                 given.update(net_input)
                 yield net_input
 
-        # Lower layers are scored by the last one's weight, so nothing may be folded into it.
-        options = ScoreOptions(
-            False, logits, read, partial(_log_probs, model), unchanged=bool(layers)
-        )
-        fuse = classes >= FEWEST_FUSED_CLASSES
-        run = self._output_layer(model, sample, watched, options, fuse=fuse)
+        fuse = len(self._task.target_dictionary) >= FEWEST_FUSED_CLASSES
+        return self._output_layer(model, sample, watched, options, fuse=fuse), given, states
+
+    def _head(
+        self, model: Any, run: Scores, given: Mapping[str, Any], states: list[Tensor]
+    ) -> CtcHead:
+        classes = len(self._task.target_dictionary)
         lengths = _lengths(model, given, run.output, run.features)
         if run.features.dim() != 3 or run.features.shape[1] != len(lengths):
             raise ValueError(
@@ -193,16 +197,6 @@ class CtcReader:
             states = [_log_probs(model, output) for output in outputs]
         features, *states = (x.transpose(0, 1) for x in (run.features, *states))
         return CtcHead(features, run.weight, run.bias, lengths, states, run.output, run.reading)
-
-
-def _unfused(head: CtcHead, like: CtcHead) -> CtcHead:
-    """Both views must be of one kind, and the model may have built only one's logits."""
-    assert isinstance(head.weight, Tensor)
-    logits = (F.linear(x, head.weight, head.bias) for x in (head.features, *head.layers))
-    features, *layers = (
-        x.float().log_softmax(-1) if like.weight is LOG_PROBS else x for x in logits
-    )
-    return replace(head, features=features, weight=like.weight, bias=None, layers=layers)
 
 
 def _is_plain_linear(module: Any) -> bool:

@@ -1,8 +1,7 @@
-"""Which of a model's products are heads, and the line in the log that says what became of them."""
+"""Which of a model's products are heads, and where in the model they are made."""
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
@@ -11,15 +10,15 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from fairseq.criterions import FairseqCriterion
 from fairseq.data import Dictionary
+from torch import nn
 
-from ...functional import Deferral, deferring
-from ..model import is_teacher
+from ...functional import Deferral, Site, deferring
 
-logger = logging.getLogger(__name__)
-
-NO_PROJECTION = "it has no F.linear or matmul onto a vocabulary"
 Shape = tuple[int, ...]
+# Tasks may take turns, each with its own head. After a batch that met none, this many are searched.
+_SEARCHES = 10
 
 
 def _dictionaries(value: Any) -> Iterator[Dictionary]:
@@ -40,6 +39,10 @@ class _Known:
     batches: int = 0
     paused: dict[Shape, tuple[float, int]] = field(default_factory=dict)
     """Until which batch a weight's products are not deferred, and for how many that was."""
+    sites: WeakKeyDictionary[nn.Module, set[str]] = field(default_factory=WeakKeyDictionary)
+    searches: float = 1
+    """In how many more batches the whole pass is watched."""
+    has_missed: bool = False
 
     @classmethod
     def of(cls, task: Any, model: Any, fewest: int | None) -> _Known:
@@ -48,7 +51,12 @@ class _Known:
             values.append(task.target_dictionary)
         sizes = {len(dictionary) for value in values for dictionary in _dictionaries(value)}
         inner = {getattr(module, "in_features", 0) for module in model.modules()}
-        return cls(sizes, inner, fewest or min(sizes, default=0))
+        known = cls(sizes, inner, fewest or min(sizes, default=0))
+        # The first batch may not reach them all.
+        for module in model.modules():
+            if isinstance(module, nn.Linear) and module.out_features in sizes - inner:
+                known.sites[module] = {"forward"}
+        return known
 
     def is_head(self, skipped: Collection[Shape], shape: Shape) -> bool:
         """A head may be padded, or have a dictionary that we cannot find."""
@@ -57,9 +65,36 @@ class _Known:
         is_wide = shape[0] >= self.fewest and shape[0] > shape[1] and shape[0] not in self.inner
         return is_wide or shape[0] in self.vocabularies
 
+    def learn_sites(self, heads: list[Deferral]) -> None:
+        self.searches = max(0, self.searches - 1)
+        for site in (head.site for head in heads):
+            if site is None or (isinstance(site.module, FairseqCriterion) and site[1] == "forward"):
+                self.searches = math.inf  # it is running before a batch could be watched there
+            else:
+                self.sites.setdefault(site.module, set()).add(site.method)
+        if not (heads or self.has_missed or self.is_pausing):
+            self.searches, self.has_missed = max(self.searches, _SEARCHES), True
+
+    def learn_pauses(self, deferrals: list[Deferral], heads: list[Deferral]) -> None:
+        for shape in {x.shape for x in deferrals}:
+            if any(x.shape == shape and x.in_vain for x in heads):
+                # Twice as long each time, since some criterions build only now and then.
+                length = 2 * self.paused.get(shape, (0, 1))[1]
+                self.paused[shape] = self.batches + length - 2, length
+            elif any(x.shape == shape for x in heads):
+                self.paused.pop(shape, None)
+            elif shape[0] not in self.vocabularies:
+                self.paused[shape] = math.inf, 0
+
+    @property
+    def is_pausing(self) -> bool:
+        return any(length for _, length in self.paused.values())
+
 
 class HeadFinder:
     """Deferring a product is always right, so a wrong guess costs only a little time.
+
+    The first batch is watched whole. Later ones are watched from the methods that made its heads.
 
     Args:
         fewest: the classes of the smallest head that is not of a dictionary's size. By default,
@@ -70,7 +105,6 @@ class HeadFinder:
         self._task, self._fewest = task, fewest
         # A multilingual task hands the criterion a different model for each language pair.
         self._models: WeakKeyDictionary[Any, dict[bool, _Known]] = WeakKeyDictionary()
-        self._said: set[str] = set()
 
     def _known(self, model: Any) -> _Known:
         modes = self._models.setdefault(model, {})
@@ -82,30 +116,20 @@ class HeadFinder:
         known = self._known(model)
         known.batches += 1
         skipped = tuple(shape for shape, (end, _) in known.paused.items() if known.batches <= end)
-        return deferring(partial(known.is_head, skipped))
+        sites = [Site(module, name) for module, names in known.sites.items() for name in names]
+        return deferring(partial(known.is_head, skipped), None if known.searches else sites)
 
-    def outcomes(self, model: Any, deferrals: list[Deferral]) -> list[str | None]:
-        """For each head, what built its logits. Inner layers of a head's shape are left out."""
+    def is_pausing(self, model: Any) -> bool:
+        """Whether a head may have been left alone, since its logits were built in vain."""
+        return self._known(model).is_pausing
+
+    def heads(self, model: Any, deferrals: list[Deferral]) -> list[Deferral]:
+        """Those of a batch's `deferrals` that are no inner layers of a head's shape."""
         known = self._known(model)
         sure = known.vocabularies - known.inner
-        heads = [x for x in deferrals if x.shape[0] in sure or not x.built_by] or deferrals[-1:]
-        for shape in {x.shape for x in deferrals}:
-            if any(x.shape == shape and x.in_vain for x in heads):
-                # Twice as long each time, since some criterions build only now and then.
-                length = 2 * known.paused.get(shape, (0, 1))[1]
-                known.paused[shape] = known.batches + length - 2, length
-            elif any(x.shape == shape for x in heads):
-                known.paused.pop(shape, None)
-            elif shape[0] not in known.vocabularies:
-                known.paused[shape] = math.inf, 0
-        if not heads and not known.paused:
-            return [NO_PROJECTION]
-        return [x.built_by for x in heads]
-
-    def report(self, model: Any, obstacle: str | None) -> None:
-        whose = f"the {'teacher' if is_teacher(model) else 'model'}'s head"
-        message = f"{whose} is fused: no logits matrix is built"
-        message = f"{whose} takes the logits path: {obstacle}" if obstacle else message
-        if message not in self._said:
-            self._said.add(message)
-            logger.log(logging.WARNING if obstacle else logging.INFO, message)
+        heads = [x for x in deferrals if x.shape[0] in sure or not x.built_by]
+        if not (heads or known.is_pausing):
+            heads = deferrals[-1:]
+        known.learn_pauses(deferrals, heads)
+        known.learn_sites(heads)
+        return heads

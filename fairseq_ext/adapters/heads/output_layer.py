@@ -7,13 +7,25 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor
 
-from ...functional import LOG_PROBS, LogProbs, borrowed_linear, built, projection_behind
+from ...functional import (
+    LOG_PROBS,
+    Deferral,
+    LogProbs,
+    borrowed_linear,
+    built,
+    deferring,
+    projection_behind,
+    share_a_projection,
+)
 from ..batches import Inputs
 from .finder import HeadFinder
+from .report import NO_PROJECTION, HeadReport
 from .softmax_watch import SoftmaxWatch
 
 
@@ -26,6 +38,10 @@ class Scores(NamedTuple):
     output: Any
     target: Tensor
     reading: Any
+    deferred: Tensor | None = None
+    """The scores that a fused head stands for."""
+    report: Callable[[str | None], None] = lambda _: None
+    """Says in the log that the head is fused, or why it is not."""
 
 
 class ScoreOptions(NamedTuple):
@@ -48,16 +64,17 @@ class OutputLayerReader:
     """Runs models, each up to its projection if possible, and else to its log-probabilities."""
 
     def __init__(self, task: Any) -> None:
-        self._finder = HeadFinder(task)
+        self._finder, self._report = HeadFinder(task), HeadReport()
 
     def __call__(
         self, model: Any, sample: Any, inputs: Inputs, options: ScoreOptions, *, fuse: bool = True
     ) -> Scores:
+        """Hand the results for all of a batch's views to `on_one_projection`."""
         finder = self._finder
         if fuse and hasattr(model, "fused_head"):
             if declared := self._declared(model, sample, inputs, options):
                 return declared
-            finder.report(model, "its fused_head method returns None")
+            self._report.say(model, "its fused_head method returns None")
             fuse = False
         watch = SoftmaxWatch()
         with finder.deferring(model) if fuse else nullcontext([]) as deferrals:
@@ -67,14 +84,13 @@ class OutputLayerReader:
                 scores = output[0] if options.first_output else _log_probs(model, output, options)
             rest = output, model.get_targets(sample, output), options.read and options.read(output)
         behind = projection_behind(scores, options.unchanged, not options.first_output)
-        outcomes = finder.outcomes(model, deferrals) if fuse else []
+        heads = finder.heads(model, deferrals) if fuse else []
         if behind:
-            finder.report(model, None)
-            return Scores(behind.views[0], behind.weight, behind.bias, *rest)
-        if outcomes:
-            obstacle = next(filter(None, outcomes), "its scores are no log-softmax of its logits")
-            is_adaptive = getattr(getattr(model, "decoder", None), "adaptive_softmax", None)
-            finder.report(model, "the model uses an adaptive softmax" if is_adaptive else obstacle)
+            head = next((x for x in heads if x.made(scores)), None)
+            report = partial(self._report.say, model, head=head)
+            return Scores(behind.views[0], behind.weight, behind.bias, *rest, scores, report)
+        if fuse and (heads or not finder.is_pausing(model)):
+            self._explain(model, heads)
         logits = scores if options.first_output else watch.logits_of(scores)
         if logits is None and options.logits:
             raise ValueError(
@@ -86,11 +102,22 @@ class OutputLayerReader:
             return Scores(built(scores, "the criterion"), LOG_PROBS, None, *rest)
         return Scores(built(logits, "the criterion"), None, None, *rest)
 
+    def _explain(self, model: Any, heads: list[Deferral]) -> None:
+        if getattr(getattr(model, "decoder", None), "adaptive_softmax", None):
+            self._report.say(model, "the model uses an adaptive softmax")
+        elif head := next((x for x in heads if x.built_by), None):
+            self._report.say(model, None, head)
+        elif heads:
+            self._report.say(model, "its scores are no log-softmax of its logits", heads[-1])
+        else:
+            self._report.say(model, NO_PROJECTION)
+
     def _declared(
         self, model: Any, sample: Any, inputs: Inputs, options: ScoreOptions
     ) -> Scores | None:
         try:
-            with inputs() as net_input:
+            # Nothing is deferred, but an earlier view's weight is guarded.
+            with deferring(lambda _: False, ()), inputs() as net_input:
                 if (declared := model.fused_head(**net_input)) is None:
                     raise _Forbidden  # or `inputs` would miss the pass that it was made for
         except _Forbidden:
@@ -100,11 +127,35 @@ class OutputLayerReader:
                 f"{type(model).__name__}.fused_head must return (features, weight, bias), "
                 "(features, weight, bias, extra) or None"
             )
-        features, weight, bias, *extra = declared
-        output = (borrowed_linear(features, weight, bias), *(extra or [None]))
-        self._finder.report(model, None)
+        head, extra = declared[:3], declared[3] if len(declared) > 3 else None
+        logits = borrowed_linear(*head)
+        output = (F.linear(*head) if logits is None else logits, extra)
         reading = options.read and options.read(output)
-        return Scores(features, weight, bias, output, model.get_targets(sample, output), reading)
+        rest = output, model.get_targets(sample, output), reading
+        if behind := projection_behind(logits, False, False):
+            head = behind.views[0], behind.weight, behind.bias
+        return Scores(head[0], head[1], head[2], *rest, logits, partial(self._report.say, model))
+
+
+def on_one_projection(passes: list[Scores]) -> list[Scores]:
+    """Views share tiles only if they share a projection. Otherwise each gets its own logits."""
+    first, last = passes[0], passes[-1]
+    plain = next((x for x in passes if not isinstance(x.weight, Tensor)), None)
+    if plain is None and (first is last or share_a_projection(first.deferred, last.deferred)):
+        first.report(None)
+        return passes
+    if plain is None:
+        first.report("its two passes are not known to project by the same weight")
+    return [_unfused(x, plain) if isinstance(x.weight, Tensor) else x for x in passes]
+
+
+def _unfused(fused: Scores, like: Scores | None) -> Scores:
+    """Both views must be of one kind, and the model may have built only one's logits."""
+    assert isinstance(fused.weight, Tensor)
+    scores = F.linear(fused.features, fused.weight, fused.bias)
+    if like is not None and like.weight is LOG_PROBS:
+        scores = scores.log_softmax(-1, dtype=like.features.dtype)
+    return fused._replace(features=scores, weight=like and like.weight, bias=None, deferred=None)
 
 
 def _log_probs(model: Any, output: Any, options: ScoreOptions) -> Tensor:

@@ -8,15 +8,14 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from fairseq.models import BaseFairseqModel, FairseqEncoderModel
 from torch import Tensor
 
-from ...functional import LOG_PROBS, to_device
+from ...functional import to_device
 from ..batches import BatchLayout, NoiseFunction, as_they_are, split_views, two_views
 from ..model import class_names_of, mismatch, refuse_if_unsuited, uncompiled
 from .head import Head, after_prefix, at_places
-from .output_layer import OutputLayerReader, ScoreOptions, Scores
+from .output_layer import OutputLayerReader, ScoreOptions, on_one_projection
 
 _MASKED_TASKS = {"MaskedLMTask", "MultiLingualMaskedLMTask"}
 
@@ -57,15 +56,6 @@ def _split_masked_views(features: Tensor, mask: Tensor, index: Tensor) -> tuple[
     counts, sentence = mask.sum(1), index // mask.shape[1]
     first = torch.arange(len(index), device=index.device) + (counts.cumsum(0) - counts)[sentence]
     return features[first], features[first + counts[sentence]]
-
-
-def _unfused(fused: Scores, like: Scores) -> Scores:
-    """Both views must be of one kind, and the model may have built only one's logits."""
-    assert isinstance(fused.weight, Tensor)
-    scores = F.linear(fused.features, fused.weight, fused.bias)
-    if like.weight is LOG_PROBS:
-        scores = scores.log_softmax(-1, dtype=like.features.dtype)
-    return fused._replace(features=scores, weight=like.weight, bias=None)
 
 
 class HeadOptions(NamedTuple):
@@ -119,8 +109,7 @@ class HeadReader:
             self._output_layer(model, sample, one, ScoreOptions(first_output, options.logits, read))
             for one, read in zip(inputs, (options.read, None), strict=False)
         ]
-        if plain := next((x for x in passes if not isinstance(x.weight, Tensor)), None):
-            passes = [_unfused(x, plain) if isinstance(x.weight, Tensor) else x for x in passes]
+        passes = on_one_projection(passes)
 
         first, doubled = passes[0], len(passes) < views
         features, target = [one.features for one in passes], first.target

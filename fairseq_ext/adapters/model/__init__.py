@@ -15,6 +15,7 @@ from .wrappers import (
     communicates,
     has_checkpointed_layers,
     inside_forward,
+    is_trained,
     replaced,
     uncompiled,
     unwrap,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch.distributed as dist
@@ -17,6 +18,7 @@ from ...functional import not_compiled
 FullyShardedDataParallel = class_if_any("fairseq.distributed.FullyShardedDataParallel")
 BaseLayer = class_if_any("fairseq.modules.BaseLayer")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_trained: ContextVar[Any] = ContextVar("trained", default=None)
 
 
 def uncompiled(module: Any) -> Any:
@@ -68,6 +70,12 @@ def replaced(module: nn.Module, **values: Any) -> Iterator[None]:
         attributes.update(previous)
 
 
+def is_trained(model: Any) -> bool:
+    """Whether it is, or is part of, the model that the running criterion was given."""
+    given = _trained.get()
+    return given is None or given is model or any(part is model for part in given.modules())
+
+
 def inside_forward(
     model: Any, net_input: Mapping[str, Any], compute: Callable[[Any], Tensor]
 ) -> Tensor:
@@ -77,8 +85,16 @@ def inside_forward(
     are unused from what that returns.
     """
     inner, compute = unwrap(model), not_compiled(compute)
-    if inner is model:
-        return compute(model)
+    token = _trained.set(inner)
+    try:
+        return compute(model) if inner is model else _as_forward(model, inner, net_input, compute)
+    finally:
+        _trained.reset(token)
+
+
+def _as_forward(
+    model: Any, inner: Any, net_input: Mapping[str, Any], compute: Callable[[Any], Tensor]
+) -> Tensor:
     own = {name: vars(inner).get(name) for name in ("forward", *_HOOKS)}
 
     def forward(*_: Any, **__: Any) -> Tensor:

@@ -1,31 +1,47 @@
-"""Deferring the projections of code that knows nothing of it."""
+"""Deferring the projections of code that knows nothing of it.
+
+The mode is on from a head to the end of the criterion. After the head it guards the weight, which
+the logits have only borrowed.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache, partial
-from typing import Any
-from weakref import WeakSet
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial, wraps
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
-from torch.autograd import Function
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch import Tensor, nn
+from torch._C import _functorch
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from .._engine import not_compiled
 from . import weights
 from .linear import borrowed_linear
-from .tape import Tape
-from .tensor import built, is_deferred
+from .operators import may_write, name_of
+from .patches import patch
+from .tape import settle, unbuilt_tapes
+from .tensor import is_deferred
 
-_PRODUCTS = {torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm}
-_ARITHMETIC = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow")
-# FSDP frees a weight through its storage.
-_WRITES = {"__setitem__", "storage", "untyped_storage", *(f"__i{name}__" for name in _ARITHMETIC)}
+_PRODUCTS = {F.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm}
+# Under any mode these leave their fast path, which gives other values at padded positions.
+_MODE_SHY = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+
+_running = threading.local()
+"""`mode` is that of this thread's innermost `deferring`."""
+
+
+class Site(NamedTuple):
+    """The method in which a head is projected."""
+
+    module: nn.Module
+    method: str
 
 
 @dataclass(eq=False)
@@ -33,29 +49,45 @@ class Deferral:
     """A projection by a `[classes, D]` weight, and what built its logits, if anything did."""
 
     shape: tuple[int, ...]
+    site: Site | None
     built_by: str | None = None
+    stack: list[tuple[str, int]] = field(default_factory=list)
+    """The files and lines that led to that, innermost first."""
     in_vain: bool = False
     """Whether they were built after a pass over the tiles, which was then wasted."""
+    on_build: Callable[[Deferral], None] | None = None
 
-    def note_build(self, cause: str, in_vain: bool) -> None:
+    def made(self, logits: Any) -> bool:
+        """Whether these logits, which are still deferred, come from it."""
+        return self.note_build in logits._memory.tape.on_build
+
+    def note_build(self, cause: str, frame: FrameType, in_vain: bool) -> None:
         self.built_by, self.in_vain = cause, in_vain
+        self.stack = [(x.f_code.co_filename, x.f_lineno) for x in _frames(frame)]
+        if self.on_build:
+            self.on_build(self)
 
 
-@cache
-def _writes(name: str) -> bool:
-    return name in _WRITES or (name.endswith("_") and not name.endswith(("__", "requires_grad_")))
+def _frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
-def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The arguments that a call would change, by torch's naming rules."""
-    if _writes(getattr(func, "__name__", "")) or kwargs.get("inplace"):
-        return args[:1] or list(kwargs.values())[:1]
-    return args[1] if kwargs.get("max_norm") is not None and len(args) > 1 else kwargs.get("out")
+def _calling_site() -> Site | None:
+    for frame in _frames(sys._getframe()):
+        code = frame.f_code
+        owner = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
+        is_method = callable(getattr(type(owner), code.co_name, None))
+        if isinstance(owner, nn.Module) and is_method and not code.co_name.startswith("__"):
+            return Site(owner, code.co_name)
+    return None
 
 
-def _memory(x: Any) -> int | None:
-    has_memory = isinstance(x, Tensor) and not is_deferred(x) and x.layout == torch.strided
-    return x.untyped_storage()._cdata if has_memory else None
+def _storage_of(x: Tensor) -> int | None:
+    while _functorch.is_functorch_wrapped_tensor(x):
+        x = _functorch.get_unwrapped(x)
+    return x.untyped_storage()._cdata if not is_deferred(x) and torch._C._has_storage(x) else None
 
 
 def _is_in_a_function() -> bool:
@@ -64,70 +96,118 @@ def _is_in_a_function() -> bool:
 
 
 class _Interception(TorchFunctionMode):
-    def __init__(self, is_head: Callable[[tuple[int, ...]], bool]) -> None:
+    def __init__(self, is_head: Callable[[tuple[int, ...]], bool], everywhere: bool) -> None:
         super().__init__()
-        self.is_head = is_head
+        self.is_head, self.everywhere = is_head, everywhere
         self.deferrals: list[Deferral] = []
-        self.tapes: WeakSet[Tape] = WeakSet()
+        self.sites: list[Site] = []
+        """Those that are running."""
+        self._outer, self._is_on = _get_current_function_mode_stack(), False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is F.linear and len(args) > 1 and self.is_head(tuple(args[1].shape)):
-            return self._defer(partial(func, *args, **kwargs), *args, **kwargs)
-        is_product = func in _PRODUCTS and len(args) == 2 and not kwargs
-        if is_product and isinstance(args[1], Tensor) and self.is_head(tuple(args[1].shape)[::-1]):
-            return self._defer(partial(func, *args), args[0], args[1].T)
-        if not torch.compiler.is_compiling() and weights.borrowed:
-            written = _written(func, args, kwargs)
-            if written is not None:
-                self._before_write(func, written)
+        if func in _PRODUCTS and len(args) > 1 and (self.sites or self.everywhere):
+            shape = tuple(getattr(args[1], "shape", ()))
+            if func is F.linear and self.is_head(shape):
+                return self._defer(partial(func, *args, **kwargs), *args, **kwargs)
+            if func is not F.linear and not kwargs and self.is_head(shape[::-1]):
+                return self._defer(partial(func, *args), args[0], args[1].T)
+        is_guarding = not torch.compiler.is_compiling() and weights.borrowed
+        if is_guarding and (written := may_write(func, args, kwargs)):
+            _before_write(func, written)
         return func(*args, **kwargs)
 
     @not_compiled
     def _defer(self, now: Callable[[], Tensor], hidden: Any, weight: Any, bias: Any = None) -> Any:
-        self.deferrals.append(deferral := Deferral(tuple(weight.shape)))
-        try:
-            logits = now() if _is_in_a_function() else borrowed_linear(hidden, weight, bias)
-        except ValueError:  # torch accepts more shapes, and has its own words for the rest
-            logits = now()
+        site = _calling_site() if self.everywhere else self.sites[-1]
+        self.deferrals.append(deferral := Deferral(tuple(weight.shape), site))
+        logits = None if _is_in_a_function() else borrowed_linear(hidden, weight, bias)
         if is_deferred(logits):
-            self.tapes.add(logits._tape)
-            logits._tape.on_build.append(deferral.note_build)
-        else:
-            deferral.built_by = "it projects under a checkpoint, or with a special tensor"
-        return logits
+            logits._memory.tape.on_build.append(deferral.note_build)
+            return logits
+        deferral.note_build("a checkpoint, a transform or a special tensor", sys._getframe(), False)
+        return now()
 
-    @not_compiled
-    def _before_write(self, func: Any, written: Any) -> None:
-        memory = set(map(_memory, tree_leaves(written)))
-        for alias in [x for x in weights.borrowed if _memory(x) in memory]:
-            for tape in list(self.tapes):
-                if any(weight is alias for weight in tape.whole.weights):
-                    tape.whole.build(f"{func.__name__} of the projection's weight")
+    def switch(self, on: bool) -> None:
+        """It goes below the modes that the model has entered, since they are left before it is."""
+        if on == self._is_on:
+            return
+        stack = _get_current_function_mode_stack()
+        for _ in stack:
+            torch._C._pop_torch_function_stack()
+        if on:
+            stack.insert(sum(mode in self._outer for mode in stack), self)
+        else:
+            stack.remove(self)
+        for mode in stack:
+            torch._C._push_on_torch_function_stack(mode)
+        self._is_on = on
+
+
+@not_compiled
+def _before_write(func: Any, written: list[Tensor]) -> None:
+    with torch._C.DisableTorchFunction():
+        storages = set(map(_storage_of, written))
+        for alias in [x for x in weights.aliases() if _storage_of(x) in storages]:
+            for tape in unbuilt_tapes():
+                if any(weight is alias for weight in tape.weights):
+                    tape.build(f"{name_of(func)} of the projection's weight")
             weights.copy(alias)
 
 
-@contextmanager
-def _plain_for_functions() -> Iterator[None]:
-    """An `autograd.Function` may hand its input to compiled code, which needs memory to read."""
-    own = vars(Function)["apply"]
+@not_compiled
+def _arrive(site: Site) -> list[Site]:
+    if (mode := getattr(_running, "mode", None)) is None:
+        return [site]
+    mode.switch(True)
+    mode.sites.append(site)
+    return mode.sites
 
-    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-        if not cls.__module__.startswith(str(__package__)):
-            args = tuple(built(x, cls.__name__) for x in args)
-        return own.__get__(None, cls)(*args, **kwargs)
 
-    Function.apply = classmethod(apply)  # type: ignore[assignment, method-assign]
+def _at_site(site: Site, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    running = _arrive(site)
     try:
-        yield
+        return method(*args, **kwargs)
     finally:
-        Function.apply = own  # type: ignore[method-assign]
+        running.pop()
+
+
+def _with_no_mode(forward: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(forward)
+    def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        mode = getattr(_running, "mode", None)
+        if module.training or mode is None or _get_current_function_mode_stack() != [mode]:
+            return forward(module, *args, **kwargs)
+        mode.switch(False)
+        try:
+            return forward(module, *args, **kwargs)
+        finally:
+            mode.switch(True)
+
+    return call
 
 
 @contextmanager
-def deferring(is_head: Callable[[tuple[int, ...]], bool]) -> Iterator[list[Deferral]]:
-    """Defer each `F.linear` or `matmul` whose weight's shape, `[outputs, inputs]`, is a head's."""
-    with _plain_for_functions(), _Interception(is_head) as mode:
+def deferring(
+    is_head: Callable[[tuple[int, ...]], bool], sites: Iterable[Site] | None = None
+) -> Iterator[list[Deferral]]:
+    """Defer each `F.linear` or `matmul` whose weight's shape, `[outputs, inputs]`, is a head's.
+
+    With `sites`, only those inside these methods count, and what runs before them is not watched.
+    """
+    mode, outer = _Interception(is_head, sites is None), getattr(_running, "mode", None)
+    if outer is None:
+        settle()
+    with ExitStack() as undo:
+        for kind in _MODE_SHY:
+            undo.callback(patch(kind, "forward", _with_no_mode))
+        for site in sites or ():
+            undo.callback(patch(*site, partial(partial, _at_site, site)))
+        undo.callback(setattr, _running, "mode", outer)
+        undo.callback(mode.switch, False)
+        _running.mode = mode
+        # An earlier pass may have borrowed a weight that this one writes to.
+        mode.switch(sites is None or bool(weights.borrowed))
         try:
             yield mode.deferrals
         except RuntimeError as error:

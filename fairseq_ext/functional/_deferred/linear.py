@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import sys
+import weakref
+from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._engine import Projection, check_projection, not_compiled, without_autocast
-from .dispatch import place_of
+from . import weights
+from .dispatch import is_plain, place_of
+from .guards import guard
+from .normalizer import Held
 from .recipe import Linear, Recipe, Source, layout
-from .tape import Slot, Tape
-from .tensor import DeferredLogits, has_saved_tensor_hooks
-from .weights import borrow, check_unchanged
+from .rules import DTYPES
+from .tape import Memory, Slot, Tape, settle
+from .tensor import DeferredLogits, is_ordinary_state
 
 
 class _Projection(torch.autograd.Function):
@@ -23,59 +29,82 @@ class _Projection(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, make: Any, features: Tensor, transposed: Tensor, _: Any) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(features, transposed)
-        return make()
+        # Only what torch would save, since it refuses a saved tensor that has changed.
+        wanted = ctx.needs_input_grad
+        ctx.save_for_backward(features if wanted[2] else None, transposed if wanted[1] else None)
+        logits = make()
+        tape = logits._memory.tape
+        ctx.tape, ctx.held = weakref.ref(tape), Held()
+        tape.held.add(ctx.held)
+        return logits
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        features, transposed = ctx.saved_tensors
+        if (tape := ctx.tape()) is not None:
+            tape.whole.release_after(ctx)
         if gradient is None:
             return (None,) * 4
-        (features, transposed), wanted = ctx.saved_tensors, ctx.needs_input_grad
-        gradient = gradient.reshape(len(features), transposed.shape[1])
-        with without_autocast(features.device):
+        gradient = gradient.reshape(-1, gradient.shape[-1])
+        with without_autocast(gradient.device):
             return (
                 None,
-                gradient.mm(transposed.T) if wanted[1] else None,
-                gradient.T.mm(features).T if wanted[2] else None,
-                gradient.sum(0) if wanted[3] else None,
+                None if transposed is None else gradient.mm(transposed.T),
+                None if features is None else gradient.T.mm(features).T,
+                gradient.sum(0) if ctx.needs_input_grad[3] else None,
             )
 
 
-def _can_defer(*tensors: Tensor | None) -> bool:
-    plain = all(
-        x is None or (type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided)
-        for x in tensors
-    )
-    transformed = torch._C._are_functorch_transforms_active()
-    return plain and not (transformed or has_saved_tensor_hooks())
+@cache
+def _copy_before_steps() -> None:
+    """Logits that someone has kept may outlive the update."""
+
+    def before_step(*_: Any) -> None:
+        if weights.borrowed:
+            settle(whole=True)
+            for alias in weights.aliases():
+                weights.copy(alias)
+
+    register_optimizer_step_pre_hook(before_step)
 
 
-def _defer(hidden: Tensor, weight: Tensor, bias: Tensor | None, keep: Any) -> Tensor:
-    projection = Projection((hidden,), weight, bias)
-    if not _can_defer(*projection.tensors) or not hidden.numel() or len(weight) < 2:
-        return F.linear(hidden, weight, bias)
-    check_projection(projection, ["hidden"])
+def _can_defer(projection: Projection) -> bool:
+    tensors = [x for x in projection.tensors if x is not None]
+    if not all(is_plain(x) and x.dtype in DTYPES and x.numel() for x in tensors):
+        return False
+    try:
+        check_projection(projection, ["hidden"])
+    except ValueError:  # torch accepts more shapes, and has its own words for the rest
+        return False
+    return projection.width > 1 and is_ordinary_state()
+
+
+def _defer(projection: Projection, keep: Any) -> Tensor:
     # `torch.compile` would take it apart as if it had values.
     compiler: Any = sys.modules.get("torch._dynamo.config")
     if hasattr(compiler, "nontraceable_tensor_subclasses"):
         compiler.nontraceable_tensor_subclasses.add(DeferredLogits)
 
-    dtype, origin = projection.logit_dtype(), (weight, bias)
-    # Copies, so that no later write reaches them. fairseq's features need one to be flat anyway.
-    features = hidden.to(dtype).clone(memory_format=torch.contiguous_format)
-    features, weight = features.view(-1, weight.shape[1]), weight.to(dtype)
-    bias = None if bias is None else bias.to(dtype).clone()
+    (hidden,), dtype = projection.views, projection.logit_dtype()
+    origin: Any = projection.weight, projection.bias
+    # A copy, so that no later write reaches it. fairseq's features need one to be flat anyway.
+    features = hidden.to(dtype, memory_format=torch.contiguous_format, copy=True)
+    features = features.view(-1, hidden.shape[-1])
+    weight = origin[0].to(dtype)
+    bias = None if origin[1] is None else origin[1].to(dtype, copy=True)
     linear = Linear(features, keep(weight) if weight is origin[0] else weight, bias)
     like = layout((*hidden.shape[:-1], len(weight)), dtype)
-    slot = Slot(like.numel(), Recipe(Source(len(features), lambda: linear, origin), len(weight)))
-    tape = Tape(linear.weight)
+    recipe = Recipe(Source(len(features), lambda: linear, origin), len(weight))
+    tape = Tape([linear.weight], like.numel())
+    guard(tape)
 
     def make() -> Tensor:
-        logits = DeferredLogits.of(slot, tape, like, hidden.device)
+        memory = Memory(Slot(like.numel(), dtype, recipe), tape)
+        logits = DeferredLogits.of(memory, like, hidden.device)
         place = place_of(logits)
 
         def project() -> None:
-            check_unchanged(linear.weight)
+            weights.check_unchanged(linear.weight)
             operands = (features, linear.weight.T)
             aten = torch.ops.aten
             product = aten.mm(*operands) if bias is None else aten.addmm(bias, *operands)
@@ -104,10 +133,16 @@ def deferred_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) 
     >>> logits.log_softmax(-1).gather(-1, torch.tensor([[2]])).exp()
     tensor([[0.2500]])
     """
-    return _defer(hidden, weight, bias, Tensor.clone)
+    projection = Projection((hidden,), weight, bias)
+    if not _can_defer(projection):
+        return F.linear(hidden, weight, bias)
+    settle()
+    return _defer(projection, Tensor.clone)
 
 
 @not_compiled
-def borrowed_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """With no copy of the weight, which `deferring` guards instead."""
-    return _defer(hidden, weight, bias, borrow)
+def borrowed_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    """With no copy of the weight, which `deferring` guards. None if it cannot be put off."""
+    projection = Projection((hidden,), weight, bias)
+    _copy_before_steps()
+    return _defer(projection, weights.borrow) if _can_defer(projection) else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,19 @@ from .._engine import (
     select_rows,
     without_autocast,
 )
+
+
+class Held:
+    """What a node keeps for the backward pass. `Tape.release_after` empties it."""
+
+    tiles: Tiles | None = None
+
+    def __init__(self, **values: Any) -> None:
+        vars(self).update(values)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
 
 
 class _Picks(NamedTuple):
@@ -71,28 +84,33 @@ class _Sums(torch.autograd.Function):
     """log Σ exp(logit - max) and Σ (logit - max), with the maximum held constant."""
 
     @staticmethod
-    def forward(ctx: Any, stats: Stats, picks: list[_Picks], *tensors: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, held: Held, *tensors: Any) -> tuple[Tensor, ...]:
         projection, features = Projection.from_tensors(tensors), tensors[0]
         index = torch.arange(len(features), device=features.device)
         # With smoothing, the logits' sum is measured too.
         targets = Targets(index.new_zeros(len(index)), projection.width, off=0.5)
-        ctx.objective = _SoftmaxAndPicks(targets)
+        objective = _SoftmaxAndPicks(targets)
         # The kernel's check at its first use is to cover these.
-        ctx.objective.offsets = index.new_full(index.shape, 2**-10, dtype=torch.float32)
-        tiles = _tiles(ctx.objective, projection, index)
-        stats.update(tiles.measure())
-        ctx.stats, ctx.picks, ctx.tiles = stats, picks, tiles
+        objective.offsets = index.new_full(index.shape, 2**-10, dtype=torch.float32)
+        tiles = _tiles(objective, projection, index)
+        stats = tiles.measure()
+        vars(held).update(projection=projection, objective=objective, stats=stats)
+        ctx.held, held.tiles = held, tiles if any(ctx.needs_input_grad) else None
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors)
         return stats["sum_exp"][0].log(), stats.pop("shifted_sum")[0].clone()
 
     @staticmethod
     def backward(ctx: Any, upstream: Any, offsets: Any) -> tuple[Tensor | None, ...]:
-        picked, tiles, stats, ctx.tiles = ctx.picks.copy(), ctx.tiles, ctx.stats, None
-        ctx.picks.clear()
+        held = ctx.held
+        picked, tiles, held.tiles = vars(held).pop("picks", []), held.tiles, None
         if upstream is None and offsets is None and not picked:
-            return (None,) * 5
-        projection, objective = Projection.from_tensors(ctx.saved_tensors), ctx.objective
+            return (None,) * 4
+        if not hasattr(held, "stats"):
+            raise RuntimeError(
+                "Trying to backward through the graph a second time; give the first backward "
+                "pass retain_graph=True"
+            )
+        projection, objective, stats = held.projection, held.objective, held.stats
         upstream, offsets = (
             torch.zeros_like(stats["sum_exp"][0]) if x is None else x for x in (upstream, offsets)
         )
@@ -111,15 +129,15 @@ class _Sums(torch.autograd.Function):
             tiles = tiles or _tiles(objective, projection, index)
             objective.targets = Targets(stats["argmax"][0], projection.width)
             objective.picks, objective.offsets = picks, offsets.contiguous()
-            return None, None, *tiles.differentiate(ctx.needs_input_grad[2:], stats, upstream)[1]
+            return None, *tiles.differentiate(ctx.needs_input_grad[1:], stats, upstream)[1]
 
 
 class _Pick(torch.autograd.Function):
     """Leaves its gradient for `_Sums`, which runs after it, to put into the same tiles."""
 
     @staticmethod
-    def forward(ctx: Any, _log_sum: Tensor, values: Tensor, picks: Any, *places: Tensor) -> Tensor:
-        ctx.picks = picks
+    def forward(ctx: Any, _log_sum: Tensor, values: Tensor, held: Held, *places: Tensor) -> Tensor:
+        ctx.held = held
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*places)
         return values.clone()
@@ -128,7 +146,7 @@ class _Pick(torch.autograd.Function):
     def backward(ctx: Any, gradients: Tensor | None) -> tuple[None, ...]:
         if gradients is not None:
             rows, classes = ctx.saved_tensors
-            ctx.picks.append(_Picks(rows, classes, gradients))
+            vars(ctx.held).setdefault("picks", []).append(_Picks(rows, classes, gradients))
         return (None,) * 5
 
 
@@ -136,15 +154,13 @@ class Normalizer:
     """For each row: `maximum`, `argmax`, and of the logits less that, `log_sum` and `total`."""
 
     def __init__(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        stats: Stats = {}
-        self._picks: list[_Picks] = []
-        self.log_sum, self.total = _Sums.apply(stats, self._picks, features, weight, bias)
-        self.maximum, self.argmax = stats["max_logit"][0], stats["argmax"][0]
+        self.held = Held()
+        self.log_sum, self.total = _Sums.apply(self.held, features, weight, bias)
+        self.maximum, self.argmax = self.held.stats["max_logit"][0], self.held.stats["argmax"][0]
 
-    def release(self, *_: object) -> None:
-        """Let go of the tile that waits for the backward pass."""
-        if self.log_sum.grad_fn is not None:
-            self.log_sum.grad_fn.tiles = None
+    @property
+    def awaits_backward(self) -> bool:
+        return self.log_sum.requires_grad and hasattr(self.held, "stats")
 
     def pick(self, rows: Tensor, classes: Tensor, logits: Tensor) -> Tensor:
         """Give those `logits`, which were computed apart, their gradient.
@@ -153,4 +169,4 @@ class Normalizer:
         """
         maximum = self.maximum[rows]
         logits = maximum.where(classes == self.argmax[rows], logits.minimum(maximum))
-        return _Pick.apply(self.log_sum, logits, self._picks, rows, classes)
+        return _Pick.apply(self.log_sum, logits, self.held, rows, classes)

@@ -53,10 +53,13 @@ class Source:
     Args:
         make: is called later, since a rule runs below autograd.
         origin: the model's own weight and bias, if no class's logit has been changed since.
+        gain: the factor that has been folded into fp16 features.
     """
 
-    def __init__(self, count: int, make: Callable[[], Linear], origin: Any = None) -> None:
-        self.count, self._make, self.origin = count, make, origin
+    def __init__(
+        self, count: int, make: Callable[[], Linear], origin: Any = None, gain: float = 1.0
+    ) -> None:
+        self.count, self._make, self.origin, self.gain = count, make, origin, gain
 
     @cached_property
     def linear(self) -> Linear:
@@ -66,8 +69,9 @@ class Source:
     @cached_property
     def normalizer(self) -> Normalizer:
         features, weight, _ = linear = self.linear
-        # A first use under no_grad, as for an accuracy, must still serve a later loss.
-        with torch.enable_grad(), without_autocast(weight.device):
+        # A first use with no gradient, as for an accuracy, must still serve a later loss.
+        as_projected = torch.inference_mode(features.is_inference())
+        with as_projected, torch.enable_grad(), without_autocast(weight.device):
             return Normalizer(features, weight, linear.rounded_bias)
 
     @property
@@ -83,6 +87,14 @@ class Recipe:
     width: int
     rows: Tensor | None = None
     normalized: bool = False
+
+    def values(self, dtype: torch.dtype) -> Tensor:
+        """`[rows, width]`, from the features and the weight."""
+        features, weight, bias = self.source.linear
+        features = features if self.rows is None else features.index_select(0, self.rows)
+        logits = features.mm(weight.T).to(dtype)
+        logits = logits if bias is None else logits.add_(bias)
+        return logits.log_softmax(-1) if self.normalized else logits
 
 
 class Rows(NamedTuple):

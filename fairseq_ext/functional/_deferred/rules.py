@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from math import inf
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,10 @@ from .._engine import accumulation_dtype
 from .recipe import Linear, Recipe, Rows, Source, layout
 
 aten = torch.ops.aten
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# A factor is folded into the features, so fp16 must hold them and the logits after it.
+_MOST_FP16_GAIN = 32
 
 
 class Operand(NamedTuple):
@@ -55,9 +60,10 @@ def _laid_out(x: Operand, like: Tensor, recipe: Recipe) -> Result | None:
 
 
 def _copy(
-    x: Operand, dtype: Any = None, device: Any = None, memory_format: Any = None, **_: Any
+    x: Operand, dtype: Any = None, device: Any = None, memory_format: Any = None, **options: Any
 ) -> Any:
-    if device not in (None, x.device) or not (dtype or x.like.dtype).is_floating_point:
+    is_plain = options.get("layout") in (None, torch.strided) and not options.get("pin_memory")
+    if not is_plain or device not in (None, x.device) or (dtype or x.like.dtype) not in DTYPES:
         return None
     how: Any = {"dtype": dtype, "memory_format": memory_format or torch.preserve_format}
     return _laid_out(x, layout(x.like, **how), x.rows.recipe)
@@ -85,7 +91,7 @@ def narrowed(recipe: Recipe, index: Tensor) -> Recipe:
     def make() -> Linear:
         return source.linear._replace(features=source.linear.features.index_select(0, index))
 
-    return Recipe(Source(len(index), make, source.origin), recipe.width)
+    return Recipe(Source(len(index), make, source.origin, source.gain), recipe.width)
 
 
 def _chosen(x: Operand, index: Tensor) -> Result:
@@ -107,12 +113,24 @@ def _index_select(x: Operand, dim: int, index: Tensor) -> Result | None:
     return _chosen(x, x.rows.in_source(x.device).index_select(dim, index))
 
 
-def _same_map(a: Source, b: Source) -> bool:
-    if not (a.origin and b.origin and all(x is y for x, y in zip(a.origin, b.origin, strict=True))):
+def _is_same(a: Tensor | None, b: Tensor | None) -> bool:
+    """A model may take the same slice of a parameter anew in each pass."""
+    if a is b or a is None or b is None:
+        return a is b
+    return a._base is not None and a._base is b._base and a.is_set_to(b)
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    return a.is_set_to(b) or a.equal(b)
+
+
+def same_map(a: Source, b: Source) -> bool:
+    """Whether one weight and bias serve both, in the values and in the gradient."""
+    if not (a.origin and b.origin and all(map(_is_same, a.origin, b.origin))):
         return False
     pairs: Any = zip(a.linear[1:], b.linear[1:], strict=True)
     return all(
-        x is None or (x.requires_grad == y.requires_grad and (x.is_set_to(y) or x.equal(y)))
+        x is None or ((x.requires_grad, x.dtype) == (y.requires_grad, y.dtype) and _equal(x, y))
         for x, y in pairs
     )
 
@@ -126,7 +144,7 @@ def _join(join: Any, parts: Sequence[Any], dim: int = 0) -> Result | None:
     if len(kinds) > 1 or (dim := dim % axes) == axes - 1:
         return None
     sources = list(dict.fromkeys(part.rows.recipe.source for part in parts))
-    if not all(_same_map(sources[0], other) for other in sources[1:]):
+    if not all(same_map(sources[0], other) for other in sources[1:]):
         return None
     starts = {source: sum(s.count for s in sources[:n]) for n, source in enumerate(sources)}
     index = join([p.rows.in_source(x.device) + starts[p.rows.recipe.source] for p in parts], dim)
@@ -148,11 +166,13 @@ def _per_class(x: Operand, value: Any) -> bool:
     return (
         fits
         and not value.is_complex()
-        and all(n == 1 or a == x.rows.axis for a, n in enumerate(shape))
+        and all(n == 1 or (a, n) == (x.rows.axis, x.rows.recipe.width) for a, n in enumerate(shape))
     )
 
 
-def _changed(x: Any, other: Any, change: Callable[[Linear], Linear], in_place: bool) -> Any:
+def _changed(
+    x: Any, other: Any, change: Callable[[Linear], Linear], in_place: bool, gain: float = 1.0
+) -> Any:
     """`other` takes part in each class's logit alike in all rows."""
     if not isinstance(x, Operand) or x.rows.recipe.normalized or not _per_class(x, other):
         return None
@@ -162,7 +182,10 @@ def _changed(x: Any, other: Any, change: Callable[[Linear], Linear], in_place: b
         with torch.set_grad_enabled(learns):
             return change(x.linear())
 
-    recipe = replace(recipe, source=Source(recipe.source.count, make))
+    gain *= recipe.source.gain
+    if not 1 / _MOST_FP16_GAIN <= gain <= _MOST_FP16_GAIN:
+        return None
+    recipe = replace(recipe, source=Source(recipe.source.count, make, None, gain))
     if in_place:
         # Autograd does not see a write to a detached view, though the values do.
         is_seen = x.tracked or not x.rows.recipe.source.linear.needs_gradient
@@ -187,7 +210,10 @@ def _add(sign: int, in_place: bool, x: Any, other: Any, alpha: Any = 1) -> Resul
         x, other = other, x
 
     def change(linear: Linear) -> Linear:
-        return linear._replace(bias=_wide_bias(linear).add(_flat(other), alpha=sign * alpha))
+        bias = _wide_bias(linear).add(_flat(other), alpha=sign * alpha)
+        # In fp16 a mask of -1e9 is -inf.
+        dtype = x.like.dtype if in_place else torch.result_type(x.like, other)
+        return linear._replace(bias=bias.to(dtype).to(bias.dtype))
 
     return _changed(x, other, change, in_place)
 
@@ -195,31 +221,46 @@ def _add(sign: int, in_place: bool, x: Any, other: Any, alpha: Any = 1) -> Resul
 def _scale(apply: Any, in_place: bool, x: Any, other: Any) -> Result | None:
     if apply is torch.mul and not in_place and isinstance(other, Operand):
         x, other = other, x
+    if not (isinstance(x, Operand) and _per_class(x, other)):
+        return None
     if isinstance(other, Tensor) and other.numel() != 1:
         return None
     # OFA multiplies log-probabilities by a confidence, which is usually this.
-    if isinstance(x, Operand) and isinstance(other, int | float) and other == 1 and not in_place:
+    if isinstance(other, int | float) and other == 1 and not in_place:
         return _copy(x)
+    gain = 1.0
+    if x.rows.recipe.source.linear.weight.dtype == torch.float16:
+        # A learned factor costs one wait for the device.
+        size = abs(float(other))
+        gain = size if apply is torch.mul or not size else 1 / size
 
     def change(linear: Linear) -> Linear:
         features = apply(linear.features, _flat(other)).to(linear.features.dtype)
         bias = None if linear.bias is None else apply(_wide_bias(linear), _flat(other))
         return Linear(features, linear.weight, bias)
 
-    return _changed(x, other, change, in_place)
+    return _changed(x, other, change, in_place, gain)
 
 
 def _masked_fill(in_place: bool, x: Any, mask: Any, value: Any) -> Result | None:
-    if isinstance(mask, Tensor):
-        # A mask that was expanded over the rows is still one of classes.
-        mask = mask[tuple(slice(None if step else 1) for step in mask.stride())]
+    if not (isinstance(x, Operand) and isinstance(mask, Tensor)) or isinstance(value, Operand):
+        return None
+    # Where torch would refuse, it is to do so now.
+    overflows = not isinstance(value, Tensor) and torch.finfo(x.like.dtype).max < abs(value) < inf
+    fits = mask.dim() <= x.like.dim() and all(
+        n in (1, m) for n, m in zip(mask.shape[::-1], x.like.shape[::-1], strict=False)
+    )
+    if overflows or not fits or mask.dtype != torch.bool:
+        return None
+    # A mask that was expanded over the rows is still one of classes.
+    mask = mask[tuple(slice(None if step else 1) for step in mask.stride())]
 
     def change(linear: Linear) -> Linear:
         classes = mask.flatten()
         weight = linear.weight.masked_fill(classes[:, None], 0)
         return Linear(linear.features, weight, _wide_bias(linear).masked_fill(classes, value))
 
-    return _changed(x, mask, change, in_place) if not isinstance(value, Operand) else None
+    return _changed(x, mask, change, in_place)
 
 
 _CHANGES: dict[str, Any] = {

@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-from .._engine import without_autocast
+from .._engine import is_last_backward, without_autocast
+from .normalizer import Held
 from .recipe import Recipe
+from .weights import has_changed
 
-_NOT_THE_CALLER = tuple(
-    f"{Path(x)}{os.sep}" for x in (torch.__path__[0], Path(__file__).parents[2])
-)
+_tapes: WeakValueDictionary[int, Tape] = WeakValueDictionary()
 
 
 @dataclass
 class Slot:
-    """Stands for a storage of `size` logits, which a tensor and its views share."""
+    """Stands for a storage of `size` logits."""
 
     size: int
+    dtype: torch.dtype
     recipe: Recipe | None
     value: Tensor | None = None
 
@@ -51,11 +53,31 @@ class Place(NamedTuple):
         self.slot.value = value
 
 
-def _caller() -> str:
-    frame: Any = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_CALLER):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+class Memory:
+    """What a tensor and its views share. It lives as long as one of them does."""
+
+    def __init__(self, slot: Slot, tape: Tape) -> None:
+        self.slot, self._tape = slot, tape
+        tape.memories.add(self)
+
+    @property
+    def tape(self) -> Tape:
+        return self._tape.whole
+
+    def leave_tape(self) -> None:
+        """Take its own values, so that it no longer holds the features and the weight."""
+        size, dtype, recipe = self.slot.size, self.slot.dtype, self.slot.recipe
+        assert recipe is not None
+        self.tape.memories.discard(self)
+        with below_autograd(recipe.source.linear.weight.device):
+            self.slot, self._tape = Slot(size, dtype, None, recipe.values(dtype)), Tape([], 0)
+
+
+@contextmanager
+def below_autograd(device: torch.device) -> Iterator[None]:
+    """Values are made as they would have been, whatever the state of whoever needs them."""
+    with torch.inference_mode(False), torch.no_grad(), without_autocast(device):
+        yield
 
 
 class Tape:
@@ -63,23 +85,24 @@ class Tape:
     that they would have reached, and nothing that was computed before them.
     """
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weights: list[Tensor], size: int) -> None:
         self.steps: deque[Callable[[], None]] = deque()
-        self.weights = [weight]
-        self.on_build: list[Callable[[str, bool], None]] = []
-        """Each is told the cause, and whether a use had been answered without the logits."""
+        self.weights, self.size = weights, size
+        self.memories: WeakSet[Memory] = WeakSet()
+        self.held: WeakSet[Held] = WeakSet()
+        """What the graph's nodes keep for a backward pass that has not run."""
+        self.on_build: list[Callable[[str, FrameType, bool], None]] = []
+        """Each is told the cause, where it ran, and whether a use had been answered before."""
         self.answered = False
         self.operation = ""
         """The caller's name for what is running."""
         self.recording = False
         """Whether that may be put off."""
-        self.watched = False
-        """Whether a hook or `autograd.grad` wants the logits' own gradient."""
         self.handed_over = False
         """Whether a loss has taken the features and the weight, out of our sight."""
-        self.written = False
-        """Whether the logits may have changed since a use saw them."""
         self._joined: Tape | None = None
+        if weights:
+            _tapes[id(self)] = self
 
     @property
     def whole(self) -> Tape:
@@ -89,22 +112,57 @@ class Tape:
         if other is not self:
             self.steps += other.steps
             self.weights += other.weights
+            self.size += other.size
+            self.memories |= other.memories
+            self.held |= other.held
             self.on_build += other.on_build
             self.handed_over |= other.handed_over
-            self.written |= other.written
             self.answered |= other.answered
             other.steps, other.weights, other._joined = deque(), [], self
 
     def build(self, cause: str) -> None:
         if not self.steps:
             return
-        cause = f"{cause} at {_caller()} built its logits"
         while self.on_build:
-            self.on_build.pop()(cause, self.answered)
-        device = self.weights[0].device
-        with torch.inference_mode(False), torch.no_grad(), without_autocast(device):
+            self.on_build.pop()(self.operation or cause, sys._getframe(), self.answered)
+        with below_autograd(self.weights[0].device):
             while self.steps:
                 # A step that runs out of memory stays, so that the values are never half made.
                 self.steps[0]()
                 self.steps.popleft()
         self.weights = []
+        for memory in self.memories:
+            memory.slot.recipe = None
+        for held in self.held:
+            held.tiles = None
+
+    def release_after(self, ctx: Any) -> None:
+        """Once the backward pass has run, the graph holds nothing, even where it did not pass."""
+
+        def release() -> None:
+            while self.held:
+                vars(self.held.pop()).clear()
+
+        if self.held and is_last_backward(ctx):
+            torch.autograd.Variable._execution_engine.queue_callback(release)
+
+
+def unbuilt_tapes() -> list[Tape]:
+    # One atomic read, since other threads add theirs.
+    return [tape for ref in _tapes.valuerefs() if (tape := ref()) and tape.steps]
+
+
+def settle(whole: bool = False) -> None:
+    """Rows that someone has kept of an earlier batch get their values, if those take less room.
+
+    Args:
+        whole: also if they are all of a projection's rows.
+    """
+    for tape in unbuilt_tapes():
+        # A use that awaits its backward pass must hear of a hook on its logits.
+        is_busy = any(map(vars, tape.held)) if whole else tape.held
+        if not is_busy and not any(map(has_changed, tape.weights)):
+            most = tape.weights[0].numel()
+            most = most if whole else min(most, tape.size - 1)
+            for memory in [x for x in tape.memories if x.slot.size <= most]:
+                memory.leave_tape()

@@ -1,72 +1,36 @@
-"""Above autograd: a known use goes round the logits, straight to the features and the weight."""
+"""Above autograd: torch's operators may put their work off, and a known use goes round the logits.
+
+Any other function gets plain logits, and may do with them what it likes.
+"""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import cache, partial
 from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from .._engine import Projection, not_compiled, without_autocast
-from .dispatch import Unbuilt, place_of, rows_of, value_of
+from .._engine import Projection, autocast_dtype, not_compiled, without_autocast
+from .detour import linked
+from .dispatch import Unbuilt, build, rows_of
+from .operators import is_operator, name_of, tensors_in
 from .recipe import Rows, layout
-from .rules import narrowed, saves_by_narrowing
-from .tape import Slot
-from .uses import USES, Logits
+from .rules import narrowed, same_map, saves_by_narrowing
+from .uses import LINEAR, USES, Logits
 from .weights import check_unchanged
 
 _T: Any = Tensor
-_METADATA = {_T.size, _T.dim, _T.numel, _T.stride, _T.is_floating_point, _T.__len__}
+_METADATA = {_T.size, _T.dim, _T.numel, _T.stride, _T.is_floating_point, _T.is_contiguous}
 _METADATA |= {x.__get__ for x in (_T.shape, _T.ndim, _T.dtype, _T.device, _T.requires_grad)}
+# torch sets this while it holds the lock on a view's `grad_fn`.
+_METADATA |= {_T.__len__, _T._backward_hooks.__set__}
 # These want the logits' own gradient, which a known use would never make.
 _WATCH = {_T.register_hook, _T.retain_grad, _T.grad_fn.__get__, torch.autograd.grad}
 _WATCH |= {_T.backward, torch.autograd.backward}
-# These reach for the memory without the dispatcher.
-_NEED_MEMORY = {_T.numpy, _T.tolist, _T.data_ptr, _T.storage, _T.untyped_storage}
-_NEED_MEMORY |= {_T.__array__, _T.__repr__, _T.__format__, _T.__dlpack__}
-_NEED_MEMORY |= {_T.__reduce_ex__, _T.__deepcopy__}
-
-
-class _Plain(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Unbuilt, cause: str) -> Tensor:
-        ctx.set_materialize_grads(False)
-        x._tape.whole.written = True
-        return value_of(x, cause).detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
-
-
-class _Detour(torch.autograd.Function):
-    """A known use's gradient goes round the logits, unless a hook or a second derivative wants
-    theirs, or they have been built after all, and so need no second projection.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, result: Tensor, x: Unbuilt, again: Callable[[Tensor], Tensor]) -> Tensor:
-        ctx.again, ctx.tape = again, x._tape
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x)
-        return result.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        twice, tape = torch.is_grad_enabled(), ctx.tape.whole
-        if gradient is None or not (twice or tape.watched or not (tape.steps or tape.written)):
-            return gradient, None, None
-        with torch.enable_grad():
-            # An alias, or the logits' hooks would run here too.
-            (x,) = ctx.saved_tensors
-            x = x.view_as(x)
-            result = ctx.again(x)
-        return None, torch.autograd.grad(result, x, gradient, create_graph=twice)[0], None
 
 
 class DeferredLogits(Unbuilt):
@@ -75,14 +39,10 @@ class DeferredLogits(Unbuilt):
     _node: Any = NotImplemented
 
     @classmethod
-    @not_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not all(issubclass(cls, other) for other in types):
             return NotImplemented
-        with torch._C.DisableTorchFunctionSubclass():
-            if func in _METADATA:
-                return func(*args, **(kwargs or {}))
-            return _call(func, args, kwargs or {})
+        return _call(func, args, kwargs or {})
 
     def as_subclass(self, cls: Any) -> Any:
         return built(self, "as_subclass").as_subclass(cls)
@@ -93,17 +53,24 @@ def is_deferred(x: Any) -> TypeGuard[DeferredLogits]:
 
 
 def built(x: Any, cause: str) -> Any:
-    """A plain tensor in the place of a deferred one."""
-    return _Plain.apply(x, cause) if is_deferred(x) else x
+    """A plain view in the place of a deferred tensor."""
+    if not is_deferred(x):
+        return x
+    build(x, cause)
+    with torch._C.DisableTorchFunction():
+        return torch.ops.aten.alias(x)
 
 
-def has_saved_tensor_hooks() -> bool:
-    """As under a checkpoint, whose second run must save what the first did."""
+def is_ordinary_state() -> bool:
+    """Whether autograd works as usual. A checkpoint's second run must save what the first did."""
+    is_dual = torch.autograd.forward_ad._current_level >= 0
+    if is_dual or torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
+        return False
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks(""):
-            return False
+            return True
     except RuntimeError:
-        return True
+        return False
 
 
 def _node_of(x: DeferredLogits) -> Any:
@@ -114,84 +81,103 @@ def _node_of(x: DeferredLogits) -> Any:
 
 
 def _follows_recipe(x: DeferredLogits) -> bool:
+    if x._has_storage or (x.is_inference() and not torch.is_inference_mode_enabled()):
+        return False
     is_leaf = x.requires_grad and x._node is None and torch.is_grad_enabled()
     return _node_of(x) is x._node and not is_leaf
 
 
-def _name(func: Any) -> str:
-    is_property = getattr(func, "__name__", "") in ("__get__", "__set__")
-    return getattr(func.__self__ if is_property else func, "__name__", str(func))
-
-
+@not_compiled
 def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    deferred, name = [x for x in tree_leaves((args, kwargs)) if is_deferred(x)], _name(func)
-    if func in _WATCH:
-        for x in deferred:
-            _watch(x, name)
+    with torch._C.DisableTorchFunctionSubclass():
+        if func in _METADATA:
+            return func(*args, **kwargs)
+        deferred = list(filter(is_deferred, tensors_in((*args, *kwargs.values()))))
+        if func in _WATCH:
+            for x in deferred:
+                _watch(x, name_of(func))
+        elif is_operator(func):
+            return _operate(func, args, kwargs, deferred)
+        else:
+            plain = partial(built, cause=name_of(func))
+            args, kwargs = tree_map_only(DeferredLogits, plain, (args, kwargs))
         return func(*args, **kwargs)
-    if func in _NEED_MEMORY:
-        return func(built(args[0], name), *args[1:], **kwargs)
-    if func == _T.data.__set__ and is_deferred(x := args[0]):
-        x._slot = Slot(x._slot.size, None, built(x, name).new_empty(x._slot.size))
-        place_of(x).read().copy_(args[1].detach())
-        return None
-    known = all(map(_follows_recipe, deferred)) and not has_saved_tensor_hooks()
+
+
+def _operate(func: Any, args: Any, kwargs: dict[str, Any], deferred: list[Any]) -> Any:
+    known = all(map(_follows_recipe, deferred)) and is_ordinary_state()
     if known and func in USES and (result := _answer(func, args, kwargs, deferred)) is not None:
         return result
-    tapes = [x._tape.whole for x in deferred]
+    tapes, name = [x._memory.tape for x in deferred], name_of(func)
     for tape in tapes:
         tape.recording = known
-        tape.operation = name if known else f"{name}, after a hook or under a checkpoint,"
+        tape.operation = name if known else f"{name}, after a write or under a checkpoint,"
     try:
         result = _set_classes(func, args, kwargs) or [func(*args, **kwargs)]
     finally:
         for tape in tapes:
             tape.recording, tape.operation = False, ""
     written = args[:1] if func is _T.__setitem__ else ()
-    for x in filter(is_deferred, tree_leaves((result, written)) if known else ()):
+    for x in filter(is_deferred, tensors_in((*result, *written)) if known else ()):
         x._node = _node_of(x)
-        if x._slot.recipe:
-            _ = x._slot.recipe.source.linear  # now, before anything that it is made of changes
+        if recipe := x._memory.slot.recipe:
+            _ = recipe.source.linear  # now, before anything that it is made of changes
     return result[0]
 
 
 def _watch(x: DeferredLogits, name: str) -> None:
-    tape = x._tape.whole
-    if tape.handed_over and x.requires_grad:
+    if x._memory.tape.handed_over and x.requires_grad:
         raise RuntimeError(
             f"{name} cannot see these logits' gradient, since their head was fused; call it in the "
             "model, or in the function that is given as read"
         )
-    tape.build(name)
-    tape.watched = True
+    build(x, name)
 
 
 def _set_classes(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:
     """`x[..., classes] = number` and `index_fill`, as a `masked_fill`, which has a rule."""
-    if kwargs or not args or not is_deferred(x := args[0]) or not (rows := rows_of(x)):
+    is_fill = func in (_T.index_fill, _T.index_fill_)
+    if kwargs or not (is_fill or func is _T.__setitem__) or not is_deferred(x := args[0]):
         return None
-    if func in (_T.index_fill, _T.index_fill_) and args[1] % x.dim() == rows.axis:
-        classes, value = args[2:]
-    elif func is _T.__setitem__ and isinstance(key := args[1], tuple) and key:
-        *leading, classes = key
-        spans_rows = any(k is ... for k in leading) or len(leading) == x.dim() - 1
-        is_all = (k is ... or (isinstance(k, slice) and k == slice(None)) for k in leading)
-        one_axis = type(classes) in (int, slice, list) or getattr(classes, "ndim", 0) == 1
-        if not (spans_rows and all(is_all) and one_axis and rows.axis == x.dim() - 1):
-            return None
-        value = args[2]
+    if not (x._memory.tape.recording and (rows := rows_of(x))):
+        return None
+    if not isinstance(value := args[-1], int | float):
+        return None
+    if is_fill:
+        classes = args[2] if args[1] in (rows.axis, rows.axis - x.dim()) else None
     else:
-        return None
-    if not isinstance(value, int | float):
+        classes = _classes_of(args[1], x.dim()) if rows.axis == x.dim() - 1 else None
+        # An assignment rounds its number, where `masked_fill` refuses one that is too large.
+        rounded = torch.empty(1, dtype=x.dtype, device="cpu")
+        rounded[0] = value
+        value = rounded.item()
+    if classes is None:
         return None
     mask = torch.zeros(rows.recipe.width, dtype=torch.bool, device=x.device)
     mask[classes] = True
     mask = mask.view(-1, *[1] * (x.dim() - 1 - rows.axis))
     result = (_T.masked_fill if func is _T.index_fill else _T.masked_fill_)(x, mask, value)
-    return [None if func is _T.__setitem__ else result]
+    return [result if is_fill else None]
 
 
-_signature = cache(inspect.signature)
+def _classes_of(key: Any, axes: int) -> Any:
+    """The last part of an index that takes all of every other axis."""
+    if not (isinstance(key, tuple) and key):
+        return None
+    *leading, classes = key
+    spans_rows = any(k is ... for k in leading) or len(leading) == axes - 1
+    is_all = all(k is ... or (isinstance(k, slice) and k == slice(None)) for k in leading)
+    one_axis = type(classes) in (int, slice, list) or getattr(classes, "ndim", 0) == 1
+    return classes if spans_rows and is_all and one_axis else None
+
+
+@cache
+def _takes(use: Any, count: int, keywords: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(use).bind(*[None] * count, **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
 
 
 def _own_rows(x: DeferredLogits, rows: Rows) -> Rows:
@@ -205,44 +191,54 @@ def _own_rows(x: DeferredLogits, rows: Rows) -> Rows:
 def _answer(func: Any, args: Any, kwargs: dict[str, Any], deferred: list[Any]) -> Any:
     if not args or len(deferred) > 1 or not is_deferred(x := args[0]) or not (rows := rows_of(x)):
         return None
-    args = args[1:]
-    try:
-        _signature(USES[func]).bind(x, *args, **kwargs)
-    except TypeError:
+    if not (_takes(use := USES[func], len(args), tuple(kwargs)) and rows.size):
         return None
     check_unchanged(rows.recipe.source.linear.weight)
-    tracked, autocast = torch.is_grad_enabled() and x.requires_grad, _autocast_of(x.device)
+    device, tape, args = x.device, x._memory.tape, args[1:]
+    tracked, autocast = torch.is_grad_enabled() and x.requires_grad, autocast_dtype(device)
+    as_now = partial(torch.autocast, device.type, autocast) if autocast else nullcontext
 
     def widens(reduction: Any) -> torch.dtype:
         if autocast is None:
             return x.dtype
-        with torch.autocast(x.device.type, autocast):
-            return reduction(torch.zeros(1, dtype=x.dtype, device=x.device)).dtype
+        with as_now():
+            return reduction(torch.zeros(1, dtype=x.dtype, device=device)).dtype
 
-    rows, device, tape = _own_rows(x, rows), x.device, x._tape.whole
-    result = None
+    if tracked:  # the caller may change an index before the backward pass
+        args = [part.clone() if isinstance(part, Tensor) else part for part in args]
+        kwargs = {key: y.clone() if isinstance(y, Tensor) else y for key, y in kwargs.items()}
+    rows, result = _own_rows(x, rows), None
     # What the engine refuses, as a label that is the blank, is for torch to judge.
     with torch.set_grad_enabled(tracked), without_autocast(device), suppress(ValueError):
-        result = USES[func](Logits(rows, x.dtype, widens), *args, **kwargs)
-    tape.answered |= result is not None
-    if rows.recipe.source.is_measured:
-        tape.on_build.append(rows.recipe.source.normalizer.release)
-    as_now = partial(torch.autocast, device.type, autocast) if autocast else nullcontext
+        result = use(Logits(rows, x.dtype, widens), *args, **kwargs)
+    source = rows.recipe.source
+    if source.is_measured and source.normalizer.awaits_backward:
+        tape.held.add(source.normalizer.held)
+    if result is None:
+        return None
+    tape.answered = True
 
     def again(logits: Tensor) -> Tensor:
         with without_autocast(device), as_now():
-            return tree_leaves(func(logits, *args, **kwargs))[0]
+            return tensors_in([func(logits, *args, **kwargs)])[0]
 
     def own(value: Tensor) -> Tensor:
         # Never a view of what is kept here, since the caller may write to it.
-        return _Detour.apply(value, x, again) if value.requires_grad else value.clone()
+        return linked(value, x, again, use in LINEAR) if value.requires_grad else value.clone()
 
-    return tree_map_only(Tensor, own, result)
+    return own(result) if isinstance(result, Tensor) else type(result)(list(map(own, result)))
 
 
-def _autocast_of(device: torch.device) -> torch.dtype | None:
-    dtype = Projection((torch.empty(0),), torch.empty(0, device=device)).logit_dtype()
-    return None if dtype == torch.float32 else dtype
+def _whole_rows(x: Any) -> Rows | None:
+    with torch._C.DisableTorchFunctionSubclass():
+        rows = rows_of(x) if is_deferred(x) and _follows_recipe(x) else None
+        return rows if rows and rows.axis == x.dim() - 1 else None
+
+
+def share_a_projection(a: Any, b: Any) -> bool:
+    """Whether both are deferred, and one weight and one bias would make them."""
+    first, second = _whole_rows(a), _whole_rows(b)
+    return bool(first and second and same_map(first.recipe.source, second.recipe.source))
 
 
 def projection_behind(x: Any, unchanged: bool, normalized: bool) -> Projection | None:
@@ -252,16 +248,16 @@ def projection_behind(x: Any, unchanged: bool, normalized: bool) -> Projection |
         unchanged: demand that no factor, bias or mask has followed the projection.
         normalized: whether a log-softmax must have followed it, or must not.
     """
+    rows = _whole_rows(x)
+    if rows is None or rows.recipe.normalized != normalized:
+        return None
+    if unchanged and not rows.recipe.source.origin:
+        return None
     with torch._C.DisableTorchFunctionSubclass():
-        rows = rows_of(x) if is_deferred(x) and _follows_recipe(x) else None
-        if rows is None or rows.axis != x.dim() - 1 or rows.recipe.normalized != normalized:
+        if autocast_dtype(x.device) not in (None, rows.recipe.source.linear.weight.dtype):
+            build(x, "a change of autocast")
             return None
-        if unchanged and not rows.recipe.source.origin:
-            return None
-        if _autocast_of(x.device) not in (None, rows.recipe.source.linear.weight.dtype):
-            x._tape.whole.build("a change of autocast")
-            return None
-        x._tape.whole.handed_over = True
+        x._memory.tape.handed_over = True
         linear = Logits(rows, x.dtype, lambda _: x.dtype).linear()
         features, weight, bias = linear if x.requires_grad else linear.detach()
     return Projection((features,), weight, bias)

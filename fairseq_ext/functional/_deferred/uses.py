@@ -226,6 +226,8 @@ _METHODS: dict[str, Any] = {
     "argmax": _argmax,
     "max": _max,
 }
+LINEAR = (_gather, _METHODS["sum"], _METHODS["mean"], _matmul, _nll_loss)
+"""The uses whose gradient does not depend on the logits' values."""
 USES: dict[Any, Callable[..., Any]] = {
     **{getattr(owner, name): use for name, use in _METHODS.items() for owner in (torch, Tensor)},
     Tensor.__matmul__: _matmul,

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.weak import WeakTensorKeyDictionary
 
-borrowed: Any = WeakTensorKeyDictionary()
-"""The aliases that still share their weight's memory, each with the version that it had."""
+borrowed: WeakValueDictionary[int, Any] = WeakValueDictionary()
+"""The aliases that still share their weight's memory. `_lender` is that and its version."""
 
 
 class _Alias(torch.autograd.Function):
@@ -32,38 +30,31 @@ def _version(tensor: Tensor) -> int:
 
 
 def borrow(weight: Tensor) -> Tensor:
-    _copy_before_steps()
     alias = _Alias.apply(weight)
-    borrowed[alias] = weight.detach(), _version(weight)
+    alias._lender, borrowed[id(alias)] = (weight.detach(), _version(weight)), alias
     return alias
 
 
-def copy(alias: Tensor) -> None:
+def aliases() -> list[Tensor]:
+    # One atomic read, since other threads add theirs.
+    return [alias for ref in borrowed.valuerefs() if (alias := ref()) is not None]
+
+
+def has_changed(alias: Any) -> bool:
+    return id(alias) in borrowed and _version(alias._lender[0]) != alias._lender[1]
+
+
+def copy(alias: Any) -> None:
     """Before its weight is written to."""
-    check_unchanged(alias)
-    alias.data = alias.data.clone()
-    del borrowed[alias]
-
-
-def _has_changed(alias: Tensor) -> bool:
-    return alias in borrowed and _version(borrowed[alias][0]) != borrowed[alias][1]
+    if not has_changed(alias) and borrowed.pop(id(alias), None) is not None:
+        with torch.inference_mode(alias.is_inference()):
+            alias.data = alias.data.clone()
+        del alias._lender
 
 
 def check_unchanged(alias: Tensor) -> None:
-    if _has_changed(alias):
+    if has_changed(alias):
         raise RuntimeError(
             "these logits were never built, and their projection's weight has changed since; use "
             "them before it does, or train with the criterion's name without fused_"
         )
-
-
-@cache
-def _copy_before_steps() -> None:
-    """Logits that someone has kept may outlive the update."""
-
-    def before_step(*_: Any) -> None:
-        for alias in list(borrowed):
-            if not _has_changed(alias):
-                copy(alias)
-
-    register_optimizer_step_pre_hook(before_step)

@@ -12,12 +12,22 @@ from torch import Tensor
 from .._parallel import VocabShard, all_reduce, gather_statistics
 from .compiler import not_compiled
 from .objective import Objective, Stats
-from .projection import Projection
+from .projection import Projection, autocast_dtype
 from .tiles import Plan, Tiles
 
 
 def without_autocast(device: torch.device) -> Any:
-    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else nullcontext()
+
+
+def is_last_backward(ctx: Any) -> bool:
+    """Whether the graph is not retained. If so, the node's saved tensors are freed now."""
+    ctx.maybe_clear_saved_tensors()
+    try:
+        _ = ctx._raw_saved_tensors
+    except RuntimeError:
+        return True
+    return False
 
 
 class _NoSecondDerivative(torch.autograd.Function):
@@ -62,8 +72,18 @@ class _TiledLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        if upstream is None:
-            return (None,) * len(ctx.needs_input_grad)
+        gradients = (
+            [None] * len(ctx.needs_input_grad[2:])
+            if upstream is None
+            else _TiledLoss._backward(ctx, upstream)
+        )
+        # A loss that is logged with its graph keeps this node for the rest of the run.
+        if is_last_backward(ctx):
+            ctx.plan = ctx.stats = ctx.tiles = ctx.gradients = ctx.scale = None
+        return (None, None, *gradients)
+
+    @staticmethod
+    def _backward(ctx: Any, upstream: Tensor) -> list[Tensor | None]:
         tensors = ctx.saved_tensors
         with torch.no_grad(), without_autocast(upstream.device):
             gradients = _gradients(ctx, Projection.from_tensors(tensors), upstream)
@@ -74,7 +94,7 @@ class _TiledLoss(torch.autograd.Function):
                 else _NoSecondDerivative.apply(gradient, upstream, *tensors)
                 for gradient in gradients
             ]
-        return (None, None, *gradients)
+        return gradients
 
 
 @not_compiled

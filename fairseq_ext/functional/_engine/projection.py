@@ -12,16 +12,9 @@ import torch
 from torch import Tensor
 
 
-def _autocast_dtype(device: torch.device) -> torch.dtype | None:
-    if device.type == "meta":
-        return None
-    if hasattr(torch, "get_autocast_dtype"):
-        enabled = torch.is_autocast_enabled(device.type)
-        return torch.get_autocast_dtype(device.type) if enabled else None
-    # Before torch 2.4, as in an old fairseq environment, an empty product tells.
-    probe = torch.empty(0, 0, device=device, dtype=torch.float32)
-    dtype = (probe @ probe).dtype
-    return None if dtype == torch.float32 else dtype
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    enabled = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if enabled else None
 
 
 @dataclass(frozen=True)
@@ -60,7 +53,7 @@ class Projection:
         dtype = self.views[0].dtype
         if self.weight is None or dtype == torch.float64:
             return dtype
-        return _autocast_dtype(self.weight.device) or dtype
+        return autocast_dtype(self.weight.device) or dtype
 
 
 class LogitBounds:

@@ -6,11 +6,13 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
 BITS, NATS = tl.constexpr(1 / math.log(2)), tl.constexpr(math.log(2))
-_INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
+# Neither the interpreter nor AMD's compiler reads NVIDIA's assembly.
+_NO_PTX = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1" or torch.version.hip is not None)
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -33,7 +35,7 @@ def store(row: tl.tensor, columns: tl.tensor, length: tl.tensor, values: tl.tens
 @triton.jit
 def log2(x: tl.tensor) -> tl.tensor:
     """To about 2⁻²² near 1. `tl.log2` is exact to the last bit, in some twenty instructions."""
-    if _INTERPRETED:
+    if _NO_PTX:
         result = tl.log2(x)
     else:
         result = tl.inline_asm_elementwise(

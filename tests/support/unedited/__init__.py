@@ -41,3 +41,12 @@ class ToldTheUpdate(LabelSmoothedCrossEntropyCriterion):
             return self.forward(model, sample[0], update_num, reduce)
         loss, size, log = super().forward(model, sample, reduce)
         return loss * update_num, size, log
+
+
+@register_criterion("careless", dataclass=LabelSmoothedCrossEntropyCriterionConfig)
+class Careless(LabelSmoothedCrossEntropyCriterion):
+    """It logs its loss with the graph, and names its own class at run time."""
+
+    def forward(self, model, sample, reduce=True):
+        loss, size, log = super(self.__class__, self).forward(model, sample, reduce)
+        return loss, size, {**log, "loss": loss}
