@@ -1,7 +1,6 @@
 """Whatever a model does with its output layer, the loss and every gradient are the stock one's."""
 
 import copy
-import gc
 import logging
 import random
 
@@ -517,8 +516,9 @@ def watch_modes(model):
 def test_after_the_first_batch_nothing_before_the_head_is_watched(data, caplog, flags):
     _, model, criterion, sample = build(data, f"{TRANSFORMER} {flags}")
     seen, before = watch_modes(model), dict(vars(model.decoder.output_projection))
-    gc.collect()
+    optimizer = torch.optim.SGD(model.parameters())
     for _ in range(3):
+        optimizer.step()
         criterion(model, sample)[0].backward()
     assert seen == [1, 1, 1] + [0, 0, 1] * 2 and "logits path" not in caplog.text
     assert vars(model.decoder.output_projection) == before

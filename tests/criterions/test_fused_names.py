@@ -353,9 +353,9 @@ def test_200_updates_with_a_log_that_is_not_detached_leak_nothing(data, unedited
 
 def test_a_fused_criterion_is_of_its_own_class_and_can_be_copied(data, unedited, caplog):
     caplog.set_level(logging.INFO)
-    _, model, criterion, sample = build(data, f"{TRANSFORMER} --criterion fused_careless")
+    task, model, criterion, sample = build(data, f"{TRANSFORMER} --criterion fused_careless")
     assert type(criterion) is CRITERION_REGISTRY["careless"]
-    twin, criterion.eps = copy.deepcopy(criterion), 0.5
+    twin, criterion.eps = copy.deepcopy(criterion, {id(task): task}), 0.5
     assert twin(model=model, sample=sample)[0] != criterion(model, sample)[0]
     assert caplog.text.count(FUSED) == 2
 
@@ -370,10 +370,11 @@ def edit_stock(*changes):
     Path("edited.py").write_text(source)
     registries = fairseq.registry.REGISTRIES["criterion"]
     del registries["registry"][SMOOTHED], registries["dataclass_registry"][SMOOTHED]
-    cells = inspect.getclosurevars(fairseq.criterions.register_criterion).nonlocals
+    cells = inspect.getclosurevars(inspect.unwrap(fairseq.criterions.register_criterion)).nonlocals
     cells["REGISTRY_CLASS_NAMES"].discard("LabelSmoothedCrossEntropyCriterion")
-    module.__file__ = str(Path("edited.py").resolve())
-    exec(compile(source, module.__file__, "exec"), vars(module))
+    spec = importlib.util.spec_from_file_location(module.__name__, Path("edited.py").resolve())
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
 
 
 def replace_stocks_function():

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .operators import tensors_in
 from .recipe import Rows, layout
@@ -135,6 +135,10 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return tree_map_only(Tensor, lambda y: given.get(id(y), y), func(*plain[0], **plain[1]))
 
 
+def _map(function: Callable[[Any], Any], args: Any) -> list[Any]:
+    return [_map(function, x) if isinstance(x, list | tuple) else function(x) for x in args]
+
+
 def _record(func: Any, args: Any, kwargs: dict[str, Any]) -> Unbuilt | None:
     tensors = tensors_in(args)
     deferred = [x for x in tensors if isinstance(x, Unbuilt)]
@@ -145,8 +149,6 @@ def _record(func: Any, args: Any, kwargs: dict[str, Any]) -> Unbuilt | None:
         return None
 
     def operand(x: Any) -> Any:
-        if isinstance(x, list | tuple):
-            return [operand(part) for part in x]
         if not isinstance(x, Unbuilt):
             return x
         tracked = torch.is_grad_enabled() and x.requires_grad
@@ -157,7 +159,7 @@ def _record(func: Any, args: Any, kwargs: dict[str, Any]) -> Unbuilt | None:
     covers_slot = first.numel() == slot.size and 0 not in first.stride()
     if in_place and not (first is args[0] and covers_slot):
         return None
-    if (result := RULES[func](*operand(args), **kwargs)) is None:
+    if (result := RULES[func](*_map(operand, args), **kwargs)) is None:
         return None
     for other in deferred:
         tape.join(other._memory.tape)
@@ -176,8 +178,6 @@ def is_plain(x: Tensor) -> bool:
 
 def _step(func: Any, args: Any, kwargs: dict[str, Any], out: Place | None) -> Callable[[], None]:
     def keep(x: Any) -> Any:
-        if isinstance(x, list | tuple):
-            return [keep(part) for part in x]
         if isinstance(x, Unbuilt):
             return place_of(x).read
         if not isinstance(x, Tensor):
@@ -187,10 +187,10 @@ def _step(func: Any, args: Any, kwargs: dict[str, Any], out: Place | None) -> Ca
         copy = compact.clone().expand(x.shape)
         return lambda: copy
 
-    kept = keep(args)
+    kept = _map(keep, args)
 
     def step() -> None:
-        result = func(*tree_map(lambda read: read(), kept), **kwargs)
+        result = func(*_map(lambda read: read(), kept), **kwargs)
         if out is not None:
             out.fill(result)
 

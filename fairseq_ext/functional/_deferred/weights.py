@@ -41,7 +41,12 @@ def aliases() -> list[Tensor]:
 
 
 def has_changed(alias: Any) -> bool:
-    return id(alias) in borrowed and _version(alias._lender[0]) != alias._lender[1]
+    """FSDP frees a weight with no change to its version."""
+    if id(alias) not in borrowed:
+        return False
+    weight, version = alias._lender
+    with torch._C.DisableTorchFunction():
+        return _version(weight) != version or not weight.untyped_storage().nbytes()
 
 
 def copy(alias: Any) -> None:
