@@ -61,7 +61,7 @@ def place_of(x: Unbuilt) -> Place:
 def rows_of(x: Unbuilt) -> Rows | None:
     """None once the logits are built, or for a view that cuts across rows."""
     recipe = x._memory.slot.recipe
-    return recipe and Rows.of(recipe, x.shape, x.stride(), x.storage_offset())
+    return Rows.of(recipe, *place_of(x)[1:]) if recipe else None
 
 
 def build(x: Unbuilt, cause: str) -> None:
