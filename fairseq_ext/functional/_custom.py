@@ -18,6 +18,16 @@ from ._engine import (
 )
 
 
+class _OfRows:
+    """It is new in each call, so `stands_for` says which function has been tried already."""
+
+    def __init__(self, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+        self.stands_for, self.__name__ = function, "the function given to linear_loss"
+
+    def __call__(self, rows: Rows) -> Tensor:
+        return self.stands_for(rows.logits, rows.target)
+
+
 @not_compiled
 def linear_loss(
     function: Callable[[Tensor, Tensor], Tensor],
@@ -47,17 +57,12 @@ def linear_loss(
     >>> linear_loss(brier, torch.ones(3, 8), torch.zeros(4, 8), torch.tensor([0, 2, -100])).loss
     tensor(0.7500)
     """
-
-    def token_loss(rows: Rows) -> Tensor:
-        return function(rows.logits, rows.target)
-
-    token_loss.__name__ = "the function given to linear_loss"
     options = Options(
         ignore_index=ignore_index,
         reduction=reduction,
         tile_rows=tile_rows,
         position_weight=position_weight,
-        token_loss=token_loss,
+        token_loss=_OfRows(function),
     )
     projection = projection_of([hidden], weight, bias)
     return LossOutput(

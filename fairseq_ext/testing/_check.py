@@ -43,8 +43,8 @@ RULES = {
     "split": (
         "how a batch is split must change nothing",
         'returning a mean where fairseq needs a sum (give reduction="sum"), or a statistic that is '
-        "a mean of means. Noise, sampling and a loss that compares sentences break this rule by "
-        "design",
+        "a mean of means. Noise, sampling, drop-worst and a term on the batch that compares "
+        "sentences break this rule by design",
     ),
     "reference": (
         "the loss and its gradients must equal the reference's",

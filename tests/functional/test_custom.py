@@ -104,6 +104,45 @@ def test_what_tiles_would_get_wrong_is_refused(function, message):
         linear_loss(function, hidden, weight, target)
 
 
+def hardest(nll, k):
+    return nll * (nll >= nll.topk(k).values[-1])
+
+
+COMPARING = {
+    "50 hardest": lambda nll, _: hardest(nll, 50),
+    "at most 500": lambda nll, _: hardest(nll, min(500, len(nll))),
+    "if there are 50": lambda nll, _: hardest(nll, 50) if len(nll) > 50 else nll,
+    "median": lambda nll, _: nll * (nll > nll.median()),
+    "a little of the mean": lambda nll, _: nll + 0.001 * nll.mean(),
+    "count": lambda nll, _: nll / len(nll),
+    "place": lambda nll, _: nll * torch.arange(len(nll)),
+    "neighbour": lambda nll, _: (nll - nll.roll(1)).abs(),
+    "frequency": lambda nll, target: nll / target.bincount()[target],
+}
+
+
+@pytest.mark.parametrize("name", COMPARING)
+def test_a_function_that_compares_rows_is_refused(name):
+    (hidden, weight, _), target = problem(shape=(200,))
+    with pytest.raises(ValueError, match=r'compares rows.*reduction="none"'):
+        linear_loss(lambda z, y: COMPARING[name](cross_entropy(z, y), y), hidden, weight, target)
+
+
+@pytest.mark.parametrize("classes", [7, 19, 20, 21])
+def test_a_function_may_rank_as_many_classes_as_there_are_rows(classes):
+    logits, calls, state = torch.randn(20, classes), [], torch.get_rng_state()
+
+    def lead(logits, _):
+        calls.append(len(logits))
+        return logits.sort().values[:, -1] - logits.topk(2).values[:, 1]
+
+    for _ in range(2):
+        calls.clear()
+        found = linear_loss(lead, logits, None, torch.zeros(20).long(), reduction="none").loss
+    assert calls == [1, 20] and state.equal(torch.get_rng_state())
+    torch.testing.assert_close(found, lead(logits, None))
+
+
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_log_probs_are_scored_as_they_are(reduction):
     (a, b, _, _), target = problem(views=2, dim=37)

@@ -13,9 +13,15 @@ from torch.utils._pytree import tree_map_only
 from .._host import to_device
 from .backends import choose_backend
 from .objective import Objective, Stats, accumulation_dtype
+from .row_probe import compares_rows, note_passed, rows_to_try
 from .rows import RowFunction, RowLoss, Rows
 from .softmax import SoftmaxObjective
 from .token_loss import Options, Positions
+
+_ON_THE_BATCH = (
+    'Take each position\'s loss from linear_cross_entropy or linear_loss with reduction="none", '
+    'and compare those: for a term, in one that is registered with on="batch"'
+)
 
 
 def _random_states(device: torch.device) -> list[Tensor]:
@@ -33,7 +39,7 @@ def _losses(function: RowFunction, rows: Rows, count: int) -> Tensor:
         found = tuple(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
         raise ValueError(
             f"{_name(function)} must return one loss per position, of shape ({count},), got "
-            f'{found}; use reduction="none" inside it'
+            f'{found}; use reduction="none" inside it. Does it compare rows? {_ON_THE_BATCH}'
         )
     return losses
 
@@ -75,28 +81,61 @@ class RowObjective(Objective):
         self._token_loss, self._share, self._backend = options.token_loss, share, options.backend
 
     def refuse_what_tiles_would_get_wrong(self, dtype: torch.dtype) -> None:
-        """By a trial call of each function on one row."""
-        classes, softmax = self._targets.classes[:1], self._softmax
-        shape = (softmax.views + softmax.teachers, len(classes), self._targets.width)
-        logits = classes.new_zeros(shape, dtype=dtype)
-        views, teachers = logits[: softmax.views].unbind(), logits[softmax.views :]
+        """By trial calls of each function."""
         own = [RowLoss(self._token_loss)] if self._token_loss else []
         for loss in [*own, *self._row_losses]:
-            before = _random_states(classes.device)
-            rows = self._rows(views, teachers, slice(1), loss.inputs)
-            if _losses(loss.function, rows, len(classes)).requires_grad:
+            try:
+                self._try_one_row(loss, dtype)
+            except (RuntimeError, IndexError):
+                self._refuse_if_it_compares(loss, dtype)  # as `topk(50)` fails on one row
+                raise
+            self._refuse_if_it_compares(loss, dtype)
+
+    def _call(self, loss: RowLoss, logits: Tensor, rows: slice | Tensor) -> Tensor:
+        views, teachers = logits[: self._softmax.views].unbind(), logits[self._softmax.views :]
+        given = self._rows(views, teachers, rows, loss.inputs)
+        return _losses(loss.function, given, logits.shape[1])
+
+    def _try_one_row(self, loss: RowLoss, dtype: torch.dtype) -> None:
+        classes, softmax = self._targets.classes[:1], self._softmax
+        shape = (softmax.views + softmax.teachers, len(classes), self._targets.width)
+        before = _random_states(classes.device)
+        # One with no weight is only logged.
+        if (
+            self._call(loss, classes.new_zeros(shape, dtype=dtype), slice(1)).requires_grad
+            and loss.weight
+        ):
+            raise ValueError(
+                f"{_name(loss.function)} uses a tensor that requires a gradient, which it "
+                "would not get; fold it into the model's logits, or detach it"
+            )
+        if not all(map(torch.equal, before, _random_states(classes.device))):
+            raise ValueError(
+                f"{_name(loss.function)} draws random numbers, but the backward pass may call "
+                "it again; make it a function of its arguments alone"
+            )
+
+    def _refuse_if_it_compares(self, loss: RowLoss, dtype: torch.dtype) -> None:
+        classes, softmax, width = self._targets.columns, self._softmax, self._targets.width
+        function = getattr(loss.function, "stands_for", loss.function)
+        count = rows_to_try(function, len(classes), width)
+        if not count or not len(classes) or classes.is_meta:
+            return
+        with torch.no_grad():
+            if compares_rows(
+                lambda logits, rows: self._call(loss, logits.to(dtype), rows),
+                count,
+                (softmax.views + softmax.teachers, width),
+                classes,
+            ):
                 raise ValueError(
-                    f"{_name(loss.function)} uses a tensor that requires a gradient, which it "
-                    "would not get; fold it into the model's logits, or detach it"
+                    f"{_name(loss.function)} compares rows: a row's loss depends on the others, "
+                    f"and it is given only a few at a time. {_ON_THE_BATCH}"
                 )
-            if not all(map(torch.equal, before, _random_states(classes.device))):
-                raise ValueError(
-                    f"{_name(loss.function)} draws random numbers, but the backward pass may call "
-                    "it again; make it a function of its arguments alone"
-                )
+        note_passed(function, count)
 
     def _rows(
-        self, views: Sequence[Tensor], teachers: Tensor, rows: slice, inputs: object = None
+        self, views: Sequence[Tensor], teachers: Tensor, rows: slice | Tensor, inputs: object = None
     ) -> Rows:
         target = self._targets.columns[rows] if self._has_target else None
         return Rows(views, teachers, target, tree_map_only(Tensor, lambda x: x[rows], inputs))
@@ -114,12 +153,11 @@ class RowObjective(Objective):
 
     def _measure(self, views: Sequence[Tensor], teachers: Tensor, rows: slice) -> Stats:
         count, wide = len(views[0]), accumulation_dtype(teachers.dtype)
-        found = {
-            "row_losses": [
-                _losses(loss.function, self._rows(views, teachers, rows, loss.inputs), count)
-                for loss in self._row_losses
-            ]
-        }
+        found: dict[str, list[Tensor]] = {"row_losses": []}
+        for loss in self._row_losses:
+            with torch.set_grad_enabled(torch.is_grad_enabled() and bool(loss.weight)):
+                given = self._rows(views, teachers, rows, loss.inputs)
+                found["row_losses"].append(_losses(loss.function, given, count))
         if self._token_loss:
             found["token_losses"] = [
                 self._smoothed(self._token_loss, own[0], self._rows(own, teachers, rows))

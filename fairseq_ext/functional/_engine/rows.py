@@ -73,7 +73,7 @@ class RowLoss:
     Attributes:
         function: takes `Rows` and returns `[n]` losses. It is called on a few positions at a
             time, and perhaps twice, so each loss must depend on its own row alone. It may not draw
-            random numbers, nor use another tensor that needs a gradient.
+            random numbers, nor use another tensor that needs a gradient. All three are refused.
         inputs: a tensor, or a dict or tuple of them, whose shape starts with the target's.
     """
 
