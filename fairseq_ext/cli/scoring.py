@@ -38,7 +38,13 @@ def add_commands(commands: Any) -> None:
     add("checkpoint", type=Path, metavar="CHECKPOINT")
     add("--data", type=Path, metavar="DIR", help="default: the folder that it was trained on")
     add("--split", required=True, metavar="NAME", help="such as train or valid")
-    add("--output", type=Path, required=True, metavar="FILE", help="a TSV with a row per line")
+    add(
+        "--output",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help="a row per line: .tsv, .csv or .jsonl",
+    )
     add("--weights", type=Path, metavar="FILE", help="also write a file for --sentence-weights")
     add(
         "--drop-ratio", type=float, metavar="R", help="the worst share, which gets 0 (default: 0.1)"

@@ -1,9 +1,10 @@
 """The base class: everything about fairseq's trainer that a criterion should not have to know."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
@@ -27,11 +28,26 @@ from ..adapters.speech import SpeechReader
 from ..adapters.trainer import Step, TrainerHooks, num_updates
 from ..functional import check_choice, check_range, linear_cross_entropy, to_device
 from ..metrics import Mean, Statistic
-from ._flags import check_flags, flag, within
+from ._flags import (
+    check_flags,
+    defaults_of,
+    flag,
+    flags_of_others,
+    lone_flags,
+    own_flags,
+    refuse_idle,
+    within,
+)
 from ._monitor import Monitor
-from ._sentences import GenerationReport, Sentences
+from ._sentences import GenerationReport, Sentences, reports_generation
 
 Values = dict[str, Any]
+
+_FOR_TRAINING = (
+    *("running_statistics", "running_keys", "running_window", "term_gradients_every"),
+    *("drop_worst_ratio", "drop_worst_after", "sentence_weights", "corpus_weights", "loss_ramps"),
+)
+IN_TRAINING_ONLY = "in validation, since it acts only in training; leave it out"
 
 
 @dataclass
@@ -39,8 +55,12 @@ class CriterionConfig(FairseqDataclass):
     """The flags that every criterion has. Subclass it to add your own."""
 
     running_statistics: bool = flag(False, "log windowed statistics, timings and peak memory")
-    running_keys: str = flag("loss,gnorm", "the logged values to keep windowed statistics of")
-    running_window: int = flag(20, "how many updates the window holds", within(1))
+    running_keys: str = flag(
+        "loss,gnorm", "the logged values to keep windowed statistics of", needs="running_statistics"
+    )
+    running_window: int = flag(
+        20, "how many updates the window holds", within(1), needs="running_statistics"
+    )
     # --task sentence_prediction reads these two, and fairseq would fail on their absence before any
     # criterion could explain. As interpolations they get no flag; `tpu` is a key that is False.
     regression_target: Any = II("common.tpu")
@@ -88,9 +108,50 @@ class Criterion(FairseqCriterion):
         self._ctc_reader = CtcReader(task, self._layout)
         self._speech, self._sentences = SpeechReader(), Sentences(cfg, task)
         self._generation: GenerationReport | None = None
+        self._add_reports(task)
         if cfg.running_statistics:
             hooks.monitor = Monitor(cfg.running_keys, cfg.running_window, hooks).run
         hooks.gradients.every = getattr(cfg, "term_gradients_every", 0)
+
+    def _add_reports(self, task: Task) -> None:
+        if reports_generation(self.cfg):
+            self._generation = GenerationReport(self.cfg, task, self._sentences)
+
+    @classmethod
+    def _own_flags(cls, task_class: type | None) -> list[str]:
+        return own_flags(_config_class(cls), cls.__name__, task_class)
+
+    @classmethod
+    def _idle_flags(cls, cfg: Any, training: bool) -> Iterator[tuple[str, str]]:
+        """Those that would do nothing if they were given, each with the reason."""
+        if not training:
+            yield from ((name, IN_TRAINING_ONLY) for name in _FOR_TRAINING)
+        yield from lone_flags(_config_class(cls), cfg)
+
+    def _check_flags(self, trainer: Any) -> None:
+        """Not in `__init__`, since a checkpoint that has an idle flag must still open."""
+        self._adopt_statistics()
+        defaults = defaults_of(_config_class(type(self)))
+        idle = dict(self._idle_flags(self.cfg, training=True))
+        if self._generation and trainer.cfg.dataset.disable_validation:
+            idle["report_generation"] = "with --disable-validation; leave one out"
+        if given := {name for name in idle if getattr(self.cfg, name) != defaults[name]}:
+            refuse_idle(idle.items(), given - flags_of_others(trainer))
+
+    @classmethod
+    def _check_validation(
+        cls, stored: Mapping[str, Any], given: Mapping[str, Any], task_class: type | None
+    ) -> None:
+        """For fairseq-validate. A flag that repeats the checkpoint's own is no request."""
+        before = {**defaults_of(_config_class(cls)), **stored}
+        changed = [x for x in cls._own_flags(task_class) if given.get(x, before[x]) != before[x]]
+        asked = [name for name in changed if given[name] or name not in _FOR_TRAINING]
+        refuse_idle(cls._idle_flags(SimpleNamespace(**{**before, **given}), training=False), asked)
+
+    def _begin(self, trainer: Any) -> None:
+        if self._generation:
+            self._generation.before_training(trainer)
+        self.before_training(trainer)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A module would be registered, and then stay hidden behind the method of its name.
@@ -285,9 +346,14 @@ class Criterion(FairseqCriterion):
         """Each reference as text, or for each source a list with the text of each of `targets`."""
         references, text = references_of(sample, self.padding_idx), self._sentences.text
         if targets is None:
-            return [text(model, reference) for reference in references]
+            return [self._sentences.real_text(model, reference) for reference in references]
         pairs = zip(references, targets.tolist(), strict=True)
         return [[text(model, reference, row) for row in rows] for reference, rows in pairs]
+
+    def languages(self, model: Model, sample: Sample) -> list[str]:
+        """The code of each reference's language, for `Bleu`. Empty where the job does not say."""
+        references = references_of(sample, self.padding_idx)
+        return [self._sentences.language(model, reference) for reference in references]
 
     def on_host(self, target: Tensor) -> Tensor:
         """`target.cpu()`, but with no wait for the device if it is the batch's own `target`."""
@@ -339,6 +405,10 @@ class Criterion(FairseqCriterion):
         return loss, values["sample_size"], output
 
     def _adopt_statistics(self) -> None:
+        # Here, since a subclass may replace its statistics at any time.
+        scores = self._generation.statistics if self._generation else ()
+        if absent := [x for x in scores if x not in self.statistics]:
+            self.statistics = (*self.statistics, *absent)
         if type(self)._statistics_in_use is not self.statistics:
             metrics.check_declared(type(self).__name__, self.statistics)
             type(self)._statistics_in_use = self.statistics

@@ -84,6 +84,7 @@ class Batch:
     sentence_weights: Tensor | None = None
     reduction: str = "sum"
     _states: Mapping[str, Any] = field(default_factory=dict)
+    _scored_rows: int = 0
 
     @property
     def model(self) -> Model:
@@ -178,6 +179,7 @@ class Batch:
             reduction=self.reduction,
             **options,
         )
+        self._scored_rows = result.kept
 
         def sums(output: ObjectiveOutput) -> dict[str, Tensor]:
             found = dict(zip(rows, output.row_losses, strict=True))

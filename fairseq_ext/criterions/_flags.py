@@ -5,13 +5,14 @@ import ast
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from types import UnionType
 from typing import Any, Union, get_type_hints
 
 import torch
+from fairseq.criterions import CRITERION_REGISTRY
 from fairseq.dataclass import FairseqDataclass
 from fairseq.registry import REGISTRIES
 
@@ -20,8 +21,16 @@ from ..compat.older import smooths_over_all
 from ..functional import BACKENDS, check_choice, check_range, triton_obstacle
 
 
-def flag(default: Any, help: str, check: Callable[[str, Any], None] | None = None) -> Any:
-    return dataclasses.field(default=default, metadata={"help": help, "check": check})
+def flag(
+    default: Any,
+    help: str,
+    check: Callable[[str, Any], None] | None = None,
+    *,
+    needs: str | None = None,
+) -> Any:
+    """`needs` names the field without which this one does nothing, and is refused."""
+    metadata = {"help": help, "check": check, "needs": needs}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def number(
@@ -41,9 +50,10 @@ def within(*bounds: float, **openness: bool) -> Callable[[str, Any], None]:
     return lambda name, value: check_range(name, value, *bounds, **openness)
 
 
-def choice(choices: Sequence[str], help: str) -> Any:
+def choice(choices: Sequence[str], help: str, *, needs: str | None = None) -> Any:
     """A flag that takes one of `choices`, the first by default."""
-    return flag(choices[0], f"{help}: {', '.join(choices)}", partial(check_choice, choices=choices))
+    check = partial(check_choice, choices=choices)
+    return flag(choices[0], f"{help}: {', '.join(choices)}", check, needs=needs)
 
 
 @dataclasses.dataclass
@@ -53,6 +63,7 @@ class SmoothingConfig(FairseqDataclass):
     smooth_over: str = choice(
         ("all", "others") if smooths_over_all() else ("others", "all"),
         "the classes that get the smoothing mass",
+        needs="label_smoothing",
     )
 
 
@@ -70,8 +81,8 @@ class BackendConfig(FairseqDataclass):
     )
 
 
-def _spelled(field: dataclasses.Field) -> str:
-    return "--" + field.name.replace("_", "-")
+def spelled(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def own_fields(config: type) -> list[dataclasses.Field]:
@@ -102,7 +113,7 @@ def _default(field: dataclasses.Field) -> Any:
 def check_flags(config: type, cfg: Any) -> None:
     for field in own_fields(config):
         if check := field.metadata.get("check"):
-            check(_spelled(field), getattr(cfg, field.name))
+            check(spelled(field.name), getattr(cfg, field.name))
 
 
 def read_number(name: str, value: Any) -> float:
@@ -118,7 +129,7 @@ def read_flags(term_config: type, cfg: Any) -> Any:
     for field in own_fields(term_config):
         if (value := getattr(cfg, field.name)) is None:
             continue
-        name = _spelled(field)
+        name = spelled(field.name)
         values[field.name] = read_number(name, value) if "number" in field.metadata else value
         if check := field.metadata.get("check"):
             check(name, values[field.name])
@@ -127,9 +138,37 @@ def read_flags(term_config: type, cfg: Any) -> Any:
 
 def given_flags(term_config: type, criterion_config: type, cfg: Any) -> list[str]:
     """The names of a term's flags that ask for something other than the criterion's default."""
-    defaults = {field.name: _default(field) for field in own_fields(criterion_config)}
+    defaults = defaults_of(criterion_config)
     names = (x.name for x in own_fields(term_config) if not str(x.default).startswith("${"))
     return [name for name in names if getattr(cfg, name) and getattr(cfg, name) != defaults[name]]
+
+
+def defaults_of(config: type) -> dict[str, Any]:
+    return {field.name: _default(field) for field in own_fields(config)}
+
+
+def lone_flags(config: type, cfg: Any) -> Iterator[tuple[str, str]]:
+    """Those that lack the flag which they need, each with the reason."""
+    for field in own_fields(config):
+        if (needed := field.metadata.get("needs")) and not getattr(cfg, needed):
+            yield field.name, f"without {spelled(needed)}; give that too, or leave it out"
+
+
+def refuse_idle(idle: Iterable[tuple[str, str]], given: Collection[str]) -> None:
+    for name, reason in idle:
+        if name in given:
+            raise ValueError(f"{spelled(name)} would do nothing {reason}")
+
+
+def own_flags(config: type, class_name: str, task_class: type | None) -> list[str]:
+    """Those that neither the task has too, nor the criterion of fairseq's that this one follows."""
+    theirs = flags_of(task_class)
+    for stock in CRITERION_REGISTRY.values():
+        is_followed = stock.__name__ in (class_name, "LabelSmoothedCrossEntropyCriterion")
+        if is_followed and stock.__module__.startswith("fairseq."):
+            theirs |= flags_of(stock)
+    fields = (field for field in own_fields(config) if "check" in field.metadata)
+    return [field.name for field in fields if field.name not in theirs]
 
 
 def flags_of(owner: Any) -> set[str]:

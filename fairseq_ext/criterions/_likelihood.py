@@ -1,7 +1,7 @@
 """The one criterion class that joins a likelihood to the terms of `--loss-terms`."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,17 +13,27 @@ from torch import Tensor, nn
 from ..adapters.corpora import is_round_robin
 from ..adapters.model import Teacher, watching_states
 from ..adapters.protocols import Model, Sample, Task
-from ..metrics import MeanByGroup, ModelValues
+from ..functional import RowLoss
+from ..metrics import Mean, MeanByGroup, ModelValues
 from ._base import Criterion, CriterionConfig, Values
-from ._batch import Batch, FusedLoss, Plan, Total
-from ._chosen_terms import choose_terms, refuse_idle_flags
-from ._flags import BackendConfig, flag, read_names
-from ._sentences import GenerationReport
+from ._batch import Batch, FusedLoss, Plan, Total, of_kind
+from ._chosen_terms import (
+    choose_terms,
+    flags_of_training_terms,
+    idle_text_flags,
+    logged_terms,
+    needs_one_pass,
+    refuse_idle_flags,
+)
+from ._flags import BackendConfig, flag
+from ._sentences import GenerationReport, refuse_unreported_metric, reports_generation
 from ._term import TERMS, Term
 from ._term_weights import TermWeightsConfig
 from ._weighted_data import DataConfig, build_corpora, data_settings
 
 logger = logging.getLogger(__name__)
+
+_VALUES = {"sample_size", "ntokens", "nsentences", "terms", "logs", "parts", "classes", "targets"}
 
 
 def loss_terms(default: str | None) -> Any:
@@ -35,6 +45,7 @@ class LikelihoodConfig(TermWeightsConfig, DataConfig, BackendConfig, CriterionCo
     """Each term's flags are added when the criterion is registered."""
 
     loss_terms: Any = loss_terms(None)
+    log_terms: Any = flag(None, "terms to log and not to train on, as in entropy")
 
 
 class Likelihood(Criterion):
@@ -52,28 +63,34 @@ class Likelihood(Criterion):
     def __init__(self, cfg: LikelihoodConfig, task: Task) -> None:
         super().__init__(cfg, task)
         self.terms, self._term_weights = choose_terms(cfg, task)
+        self._logged = logged_terms(cfg, task)
         # So that the trainer finds their weights.
         self._trained_terms = nn.ModuleList(self.terms.values())
-        for term in self.terms.values():
+        for term in (every := [*self.terms.values(), *self._logged.values()]):
             term.check(self)
             self.communicates |= term.communicates
             self.dynamic_graph |= term.dynamic_graph or (self.reads_output and term.views > 1)
             self.statistics = (*self.statistics, *term.statistics)
-        if any(term.teacher for term in self.terms.values()):
+        if any(term.teacher for term in every):
             self._teacher = Teacher(self.cfg.teacher_path, task, data=self.cfg.teacher_data)
-        self.data_flags = data_settings(cfg, task)
-        self._add_reports(task)
+        keys = {key for statistic in self.statistics for key in statistic._log_keys()}
+        if taken := self._logged.keys() & (keys | _VALUES):
+            raise ValueError(
+                f"--log-terms: the criterion has a {min(taken)!r} already; rename the term"
+            )
+        self.statistics = (*self.statistics, *(Mean(x, optional=True) for x in self._logged))
+        self._adopt_statistics()
         if self.terms:
             self.statistics = (*self.statistics, ModelValues(beside=self.statistics))
             named = [f"{name} ({x})" if str(x) else name for name, x in self.terms.items()]
-            weights = f", with {self._term_weights}" * bool(str(self._term_weights))
+            weights = f", with {self._term_weights}" if str(self._term_weights) else ""
             logger.info(f"the loss has the terms {', '.join(named)}{weights}")
         self._unnamed_terms = [term for name, term in TERMS.items() if name not in self.terms]
         self._views_compared = False
 
     def _add_reports(self, task: Task) -> None:
-        cfg, by_corpus = self.cfg, "report_by_corpus" in self.data_flags
-        generates = bool(read_names(getattr(cfg, "report_generation", None)))
+        cfg, self.data_flags = self.cfg, data_settings(self.cfg, task)
+        by_corpus, generates = "report_by_corpus" in self.data_flags, reports_generation(cfg)
         # The round robin repeats lines, which only the corpora's marks tell apart.
         marked = by_corpus or (generates and is_round_robin(task))
         if self.data_flags or marked:
@@ -84,7 +101,6 @@ class Likelihood(Criterion):
         if generates:
             corpora = self.corpora if marked else None
             self._generation = GenerationReport(cfg, task, self._sentences, corpora, by_corpus)
-            self.statistics = (*self.statistics, *self._generation.statistics)
 
     def run(self, plan: Plan) -> Batch:
         raise NotImplementedError
@@ -97,24 +113,51 @@ class Likelihood(Criterion):
         """As for `compute`, with `weight` times its own loss, and `losses` with their `totals`."""
         raise NotImplementedError
 
-    def before_training(self, trainer: Any) -> None:
+    @classmethod
+    def _idle_flags(cls, cfg: Any, training: bool) -> Iterator[tuple[str, str]]:
+        yield from super()._idle_flags(cfg, training)
+        yield from () if training else flags_of_training_terms(cfg)
+        # A user's criterion may read text without saying so.
+        if cls.__module__.startswith("fairseq_ext."):
+            yield from idle_text_flags(cfg, training)
+
+    def _check_flags(self, trainer: Any) -> None:
         refuse_idle_flags(getattr(type(self), "__dataclass"), self.cfg, trainer)
-        if self._generation:
-            self._generation.before_training(trainer)
+        super()._check_flags(trainer)
+        metric = trainer.cfg.checkpoint.best_checkpoint_metric
+        is_logged = any(metric in statistic._log_keys() for statistic in self.statistics)
+        if type(self).__module__.startswith("fairseq_ext.") and not is_logged:
+            refuse_unreported_metric(self.cfg, trainer)
+
+    def _begin(self, trainer: Any) -> None:
+        for term in self.terms.values():
+            term.before_training(trainer)
+        super()._begin(trainer)
 
     def compute(self, model: Model, sample: Sample, reduction: str = "sum") -> Values:
         terms = {name: x for name, x in self.terms.items() if model.training or x.in_validation}
+        logged = {
+            name: x for name, x in self._logged.items() if model.training or needs_one_pass(x)
+        }
         update = self.step.num_updates if model.training else None
-        batch = self._run(Plan(model, sample, self.step, separate=self.reads_output), terms, update)
+        plan = Plan(model, sample, self.step, separate=self.reads_output)
+        batch = self._run(plan, terms | logged, update)
         batch.reduction = reduction
         fused, apart = self._losses(batch, terms, update)
-        values = self.score(batch, fused, 1.0)
+        with torch.no_grad():
+            watched: dict[str, Any] = {name: term.loss(batch) for name, term in logged.items()}
+        of_rows = {name: replace(x, weight=0) for name, x in of_kind(watched, RowLoss).items()}
+        values = self.score(batch, fused | of_rows, 1.0)
         totals = values.pop("totals") | apart
-        for name in fused.keys() - totals.keys():
+        if unmade := fused.keys() - totals.keys():
             raise ValueError(
-                f"the term {name} gives a {type(fused[name]).__name__}, which a likelihood of "
-                f"{self.predicts} cannot make; leave it out"
+                f"the term {(name := min(unmade))} gives a {type(fused[name]).__name__}, which a "
+                f"likelihood of {self.predicts} cannot make; leave it out"
             )
+        for name, value in watched.items():
+            total = totals.pop(name) if name in of_rows else _total(name, value, batch)
+            count = batch._scored_rows if name in of_rows else len(sample["target"])
+            values.update({name: total.plain, f"{name}:weight": count})
         values["loss"] = sum((total.weighted for total in apart.values()), values["loss"])
         for name, term in terms.items():
             values.update(term.log(batch, totals[name].plain if name in totals else None))
@@ -186,7 +229,8 @@ class Likelihood(Criterion):
             if first.numel() and (first - second).abs().max() <= 1e-6 * first.abs().max():
                 logger.warning(
                     "the second view equals the first, so their KL is 0 and the second pass is "
-                    "wasted; give the model dropout, or r3f a larger --eps"
+                    "wasted; give the model dropout, a speech model --apply-mask, or r3f a larger "
+                    "--eps"
                 )
 
 

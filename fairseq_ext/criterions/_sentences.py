@@ -1,33 +1,33 @@
 """What a criterion knows of its task's whole sentences, and --report-generation."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from fairseq.dataclass import FairseqDataclass
 
 from ..adapters.batches import BatchLayout
-from ..adapters.corpora import Corpora
+from ..adapters.corpora import Corpora, is_multilingual, is_round_robin
 from ..adapters.generation import (
     JOININGS,
     Reference,
+    References,
     Speller,
     best_targets,
     dictionary_of,
-    job_decoders,
+    job_speller,
     models_in,
     references_of,
     refuse_if_cannot_generate,
     tag_length,
+    tagged_language,
 )
 from ..adapters.protocols import Model, Sample, Task
 from ..compat.older import settings_of
 from ..functional import check_choice
 from ..metrics import Bleu, Chrf
 from ._flags import choice, flag, read_names, within
-
-logger = logging.getLogger(__name__)
 
 METRICS = ("bleu", "chrf")
 
@@ -37,21 +37,51 @@ def _check_metrics(name: str, setting: Any) -> None:
         check_choice(name, metric, METRICS)
 
 
+_search = partial(flag, needs="report_generation")
+
+
 @dataclass
 class GenerationConfig(FairseqDataclass):
     report_generation: Any = flag(None, "scores for validation, as in bleu,chrf", _check_metrics)
-    generation_beam: int = flag(5, "the search's beam", within(1))
-    generation_lenpen: float = flag(1.0, "its length penalty")
-    generation_max_len_a: float = flag(0.0, "it stops at a × the source's length + b", within())
-    generation_max_len_b: int = flag(200, "that b", within(1))
+    generation_beam: int = _search(5, "the search's beam", within(1))
+    generation_lenpen: float = _search(1.0, "its length penalty")
+    generation_max_len_a: float = _search(0.0, "it stops at a × the source's length + b", within())
+    generation_max_len_b: int = _search(200, "that b", within(1))
     generation_post_process: str = choice(JOININGS, "how subwords are joined")
-    bleu_tokenize: str = flag("13a", "sacrebleu's tokeniser, such as zh or none")
+    bleu_tokenize: str = flag("auto", "sacrebleu's tokeniser; by default the language's")
+
+
+def reports_generation(cfg: Any) -> bool:
+    # A user's config may have a `report_generation` of its own.
+    return hasattr(cfg, "generation_beam") and bool(read_names(cfg.report_generation))
+
+
+def text_flags_in_use(cfg: Any) -> list[str]:
+    """Those that --report-generation reads, of the two that a term may read too."""
+    metrics = read_names(cfg.report_generation)
+    return ["generation_post_process"] * bool(metrics) + ["bleu_tokenize"] * ("bleu" in metrics)
+
+
+def refuse_unreported_metric(cfg: Any, trainer: Any) -> None:
+    """fairseq would fail after the first epoch, and before it saves."""
+    metric, task = trainer.cfg.checkpoint.best_checkpoint_metric, trainer.task
+    if metric not in METRICS:
+        return
+    # A user's task may log it.
+    if type(task).__module__.startswith("fairseq.") and hasattr(cfg, "generation_beam"):
+        by_task = metric == "bleu" and getattr(settings_of(task), "eval_bleu", False)
+        if not (by_task or trainer.cfg.dataset.disable_validation):
+            raise ValueError(
+                f"--best-checkpoint-metric {metric} will not be logged; give --report-generation "
+                f"{metric}"
+            )
 
 
 class Sentences:
     def __init__(self, cfg: Any, task: Task) -> None:
         self._cfg, self._task = cfg, task
         self._spellers: dict[int, Speller] = {}
+        self.references = References(task)
 
     @property
     def prefix(self) -> int:
@@ -62,24 +92,59 @@ class Sentences:
         dictionary = dictionary_of(model, self._task)
         if id(dictionary) not in self._spellers:
             joining = getattr(self._cfg, "generation_post_process", "auto")
-            decoders = job_decoders(self._task, self._cfg, dictionary)
-            self._spellers[id(dictionary)] = Speller(dictionary, joining, *decoders)
+            self._spellers[id(dictionary)] = job_speller(self._task, self._cfg, dictionary, joining)
         return self._spellers[id(dictionary)]
 
-    def text(self, model: Model, reference: Reference, tokens: list[int] | None = None) -> str:
-        """Of `tokens`, or else of the reference."""
-        tags = {reference.start, reference.tokens[-1], *reference.tokens[: tag_length(self._task)]}
-        own = reference.tokens if tokens is None else tokens
-        words = (token for token in own[self.prefix :] if token not in tags)
-        return self.speller(model)(words, reference=tokens is None)
+    def _words(self, model: Model, reference: Reference, tokens: list[int]) -> list[int]:
+        """Without the prefix, and without the reference's language tags."""
+        first, dictionary = reference.tokens[0], dictionary_of(model, self._task)
+        tags = {reference.start, reference.tokens[-1]} - {dictionary.unk()}
+        if tag_length(self._task) or tagged_language(dictionary[first]):
+            tags.add(first)
+        return [token for token in tokens[self.prefix :] if token not in tags]
+
+    def text(self, model: Model, reference: Reference, tokens: list[int]) -> str:
+        """Of `tokens`, which the model wrote in place of `reference`."""
+        return self.speller(model)(self._words(model, reference, tokens))
+
+    def real_text(self, model: Model, reference: Reference) -> str:
+        """With the words that the dictionary lacks."""
+        dictionary, references = dictionary_of(model, self._task), self.references
+        tokens, line = reference.tokens, None
+        if references.has_manifests or dictionary.unk() in tokens:
+            line = references.find(reference.id, tokens, dictionary, model.training)
+        if line and line.text is not None and self.prefix == tag_length(self._task):
+            return line.text
+        unknown = references.unknown_words(line, tokens, dictionary)
+        given = tokens[: self.prefix].count(dictionary.unk())
+        return self.speller(model)(self._words(model, reference, tokens), unknown[given:])
+
+    def language(self, model: Model, reference: Reference) -> str:
+        """Its code, as the job spells it. Empty if the job does not say."""
+        dictionary, references = dictionary_of(model, self._task), self.references
+        for token in (reference.start, reference.tokens[0], reference.tokens[-1]):
+            if language := tagged_language(dictionary[token]):
+                return language
+        line = None
+        if references.has_manifests or is_multilingual(self._task):
+            line = references.find(reference.id, reference.tokens, dictionary, model.training)
+        return line.language if line else references.language
 
 
 class GenerationReport:
     """`corpora` say which rows only repeat a line, and with `by_corpus` get scores of their own."""
 
     def __init__(
-        self, cfg: Any, task: Task, sentences: Sentences, corpora: Corpora | None, by_corpus: bool
+        self,
+        cfg: Any,
+        task: Task,
+        sentences: Sentences,
+        corpora: Corpora | None = None,
+        by_corpus: bool = False,
     ) -> None:
+        # The round robin repeats lines, which only the corpora's marks tell apart.
+        if corpora is None and is_round_robin(task):
+            corpora = Corpora(task, train_subset="", by_corpus=True)
         self._cfg, self._task, self._sentences, self._corpora = cfg, task, sentences, corpora
         self._layout = BatchLayout()
         groups = corpora.names if corpora and by_corpus else ()
@@ -97,13 +162,10 @@ class GenerationReport:
         refuse_if_cannot_generate(trainer.get_model(), "--report-generation")
         for model in models_in(trainer.get_model()):
             self._sentences.speller(model)
-        settings = trainer.cfg.checkpoint
-        metric = settings.best_checkpoint_metric
+        for statistic in self.statistics:
+            statistic._check_languages(self._sentences.references.languages())
+        metric = trainer.cfg.checkpoint.best_checkpoint_metric
         keys = [key for x in self.statistics for key in x._log_keys() if not key.startswith("_")]
-        if metric in keys and not settings.maximize_best_checkpoint_metric:
-            # fairseq would keep the worst checkpoint as the best.
-            settings.maximize_best_checkpoint_metric = True
-            logger.info(f"the best checkpoint is that with the highest {metric}")
         if metric not in keys and metric.startswith(tuple(f"{x.name}_" for x in self.statistics)):
             raise ValueError(
                 f"--best-checkpoint-metric {metric} will not be logged; choose from "
@@ -129,7 +191,8 @@ class GenerationReport:
         )
         texts = (
             [sentences.text(model, reference, found[row]) for row, reference in references.items()],
-            [sentences.text(model, reference) for reference in references.values()],
+            [sentences.real_text(model, reference) for reference in references.values()],
             [places[row] for row in references],
+            [sentences.language(model, reference) for reference in references.values()],
         )
         return {statistic.name: texts for statistic in self.statistics}

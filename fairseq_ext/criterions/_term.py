@@ -53,6 +53,11 @@ class Term(nn.Module):
         """A warning, if a run that does not name this term probably should."""
         return None
 
+    @staticmethod
+    def text_flags(cfg: Any) -> Sequence[str]:
+        """Which of the criterion's `generation_post_process` and `bleu_tokenize` it reads."""
+        return ()
+
     def __str__(self) -> str:
         """Its settings, for the log."""
         names = [field.name for field in own_fields(self.config)] if self.config else []
@@ -60,6 +65,9 @@ class Term(nn.Module):
 
     def check(self, criterion: Any) -> None:
         """Raise if it does not suit the likelihood, or another of `criterion.terms`."""
+
+    def before_training(self, trainer: Any) -> None:
+        """Called once by fairseq's trainer. Raise to refuse the job."""
 
     def plan(self, plan: Plan, weight: float) -> None:
         """Before the model runs. `weight` is that of --loss-weights and --loss-ramps."""
@@ -82,10 +90,12 @@ class FunctionTerm(Term):
     function: ClassVar[Callable[..., Tensor]]
     weight_range = (-inf, inf)
 
-    def _bound(self, function: Callable[..., Any]) -> Callable[[Any], Any]:
-        if self.cfg is None:
-            return function
-        return update_wrapper(partial(_with_config, function, self.cfg), function)
+    def __init__(self, cfg: Any, task: Task) -> None:
+        super().__init__(cfg, task)
+        function = type(self).function
+        if cfg is not None:
+            function = update_wrapper(partial(_with_config, function, cfg), function)
+        self._function = function
 
 
 def _with_config(function: Callable[..., Any], cfg: Any, argument: Any) -> Any:
@@ -109,7 +119,7 @@ class RowsTerm(FunctionTerm):
     def loss(self, batch: Batch) -> RowLoss:
         make = type(self).inputs
         inputs = tree_map_only(Tensor, batch.positions[0].per_position, make and make(batch))
-        return RowLoss(self._bound(type(self).function), inputs)
+        return RowLoss(self._function, inputs)
 
 
 class BatchTerm(FunctionTerm):
@@ -119,4 +129,4 @@ class BatchTerm(FunctionTerm):
         plan.separate = plan.states = True
 
     def loss(self, batch: Batch) -> Tensor:
-        return self._bound(type(self).function)(batch)
+        return self._function(batch)

@@ -75,6 +75,9 @@ class ConfusionMatrix(Named):
     def _log_keys(self) -> tuple[str, ...]:
         return f"_{self.name}", *(self.prefix + score for score in SCORES)
 
+    def _maximizes(self, key: str) -> bool:
+        return key in (self.prefix + score for score in (*SCORES, "f1"))
+
     def encode(self, values: Values) -> Values:
         if self.name not in values:
             return {}

@@ -38,6 +38,9 @@ class Correlation(Named):
     def _log_keys(self) -> tuple[str, ...]:
         return self.name, f"_{self.name}"
 
+    def _maximizes(self, key: str) -> bool:
+        return key == self.name
+
     def encode(self, values: Values) -> Values:
         if self.name not in values:
             return {}

@@ -75,6 +75,9 @@ class ModelValues(Statistic):
     def _own_name(self, key: str) -> str:
         return _renamed(key) if key in self._taken and key not in RESERVED else key
 
+    def _maximizes(self, key: str) -> bool:
+        return key == ("model_accuracy" if "accuracy" in self._taken else "accuracy")
+
     def _own(self, entries: Values) -> Values:
         if not self._mark:
             return entries

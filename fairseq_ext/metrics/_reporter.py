@@ -92,6 +92,9 @@ class Reporter:
         self._seen.update(aligned)
         return [self._alignment.settle(output) for output in on_host(summed) if output], extras
 
+    def maximizes(self, key: str) -> bool:
+        return any(statistic._maximizes(key) for statistic in self._declared())
+
     def resumed(self) -> None:
         mark_restored_meters()
 

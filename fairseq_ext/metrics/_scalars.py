@@ -18,6 +18,7 @@ from ._statistic import (
     keep_readable,
     log_scores,
     pick,
+    readable_digits,
     refuse_if_taken,
 )
 
@@ -206,7 +207,10 @@ class Average(Named):
 
     def _score(self, meters: Any) -> float | None:
         parts = [meters.get_smoothed_value(key) for key in self.of]
-        return None if None in parts else round(sum(parts) / len(parts), self.digits)
+        if None in parts:
+            return None
+        mean = sum(parts) / len(parts)
+        return round(mean, readable_digits(mean, self.digits))
 
     def log(self, totals: Totals) -> None:
         metrics = fairseq_metrics()

@@ -49,6 +49,10 @@ class Statistic(ABC):
         """The entry whose absence from all batches deserves a warning."""
         return None
 
+    def _maximizes(self, key: str) -> bool:
+        """Whether it logs `key`, and higher is better."""
+        return False
+
     def _check_usable(self) -> None:  # noqa: B027
         """Raise at the start of a run, and not at its first validation."""
 
@@ -59,10 +63,17 @@ class Statistic(ABC):
 
 @dataclass(frozen=True)
 class Named(Statistic):
-    """With `optional`, it is no cause for a warning if no batch has the value."""
+    """With `optional`, it is no cause for a warning if no batch has the value.
+
+    With `maximize`, the best checkpoint by this statistic is that with its highest value.
+    """
 
     name: str
     optional: bool = field(default=False, kw_only=True, repr=False, compare=False)
+    maximize: bool = field(default=False, kw_only=True, repr=False, compare=False)
+
+    def _maximizes(self, key: str) -> bool:
+        return self.maximize and key in self._log_keys()
 
     def _entry(self) -> str:
         return self.name

@@ -120,6 +120,14 @@ def test_two_ranks_write_the_same_file_and_weights_for_each_pair(score, trained,
     assert "105 sentence weights with the mean 0.8 " in log
 
 
+def test_the_suffix_chooses_the_format(score, trained, tmp_path):
+    rows, _ = score(*(job := trained("translation")[:2]), "valid")
+    words = f"score {job[0]} --data {job[1]} --split valid --output {tmp_path}/scores.csv"
+    assert not main(words.split())
+    with open(tmp_path / "scores.csv", encoding="utf-8-sig", newline="") as file:
+        assert list(csv.DictReader(file)) == rows
+
+
 def test_half_precision(score, trained):
     full, half = (score(*trained("speech")[:2], "valid", *x)[0] for x in ([], ["--fp16"]))
     assert half != full and column(half, "nll_loss") == pytest.approx(
@@ -170,6 +178,11 @@ def test_a_recogniser_gives_each_clips_loss_and_errors(
     train(audio, tmp_path / "again", f"{flags} --sentence-weights {tmp_path}/w.txt", model=model)
 
     lines = (audio / f"valid.{labels}").read_text().splitlines()
+    # Units that the dictionary lacks count as what they are.
+    (audio / f"valid.{labels}").write_text("\n".join([*lines[:-1], "<0xC3> <0xA9> TH |"]) + "\n")
+    last = score(tmp_path / LAST, audio, "valid")[0][-1]
+    assert int(last["character_errors"]) == editdistance.eval(last["text"], "éTH")
+    assert last["characters"] == "3"
     (audio / f"valid.{labels}").write_text("\n".join(["A B " * 40, *lines[1:]]) + "\n")
     manifest = (audio / "valid.tsv").read_text().replace(str(data / "audio"), str(audio))
     (audio / "valid.tsv").write_text(manifest.replace("8640", "50"))

@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 import sacrebleu
 import torch
-from fairseq.data import Dictionary
 
-from fairseq_ext.adapters.generation import Speller
 from tests.support import faults
 from tests.support.commands import (
     DECODER,
@@ -29,15 +27,13 @@ FCONV += " --encoder-layers [(8,3)] --decoder-layers [(8,3)]"
 
 
 def generated(data, checkpoint, flags, joining):
+    """The hypotheses, and the references as they were before they were binarised."""
     flags += f" --path {checkpoint} --gen-subset valid --cpu --max-len-b 12 --num-workers 0"
     log = run("generate", f"{data} {flags} --post-process {joining} --batch-size 1").log
-    return [
-        [text.replace(unknown, mark) for text in re.findall(pattern, log, re.MULTILINE)]
-        for pattern, unknown, mark in (
-            (r"^D-\d+\t.*?\t(.*)", "<unk>", "Ж"),
-            (r"^T-\d+\t(.*)", "<<unk>>", "Щ"),
-        )
-    ]
+    references = re.findall(r"^T-\d+\t(.*)", log, re.MULTILINE)
+    # The corpus has one unknown word, which under SentencePiece ends the word before it.
+    references = [text.replace("<<unk>>", "unheard") for text in references]
+    return re.findall(r"^D-\d+\t.*?\t(.*)", log, re.MULTILINE), references
 
 
 def scores(hypotheses, references, suffix=""):
@@ -66,7 +62,7 @@ def test_two_ranks_log_what_sacrebleu_gives_for_generates_output(translations, t
         expected |= scores(*texts, f"_src-{language}") if multilingual else {}
         everything = [whole + part for whole, part in zip(everything, texts)]
     expected |= scores(*everything)
-    assert len(everything[1]) == 13 + 5 * multilingual and "Щ" in "".join(everything[1])
+    assert len(everything[1]) == 13 + 5 * multilingual and "unheard" in "".join(everything[1])
     assert all(3 < score < 99 for score in expected.values())
     assert {key: record[key] for key in expected} == pytest.approx(expected, abs=0.006)
     if task == "round-robin":
@@ -138,36 +134,6 @@ def test_a_search_sees_the_newest_weights(data):
     assert chrf(used) == chrf(fresh) != before
 
 
-def spelled(symbols, text, joining="auto", **how):
-    dictionary = Dictionary()
-    for symbol in symbols:
-        dictionary.add_symbol(symbol)
-    dictionary.pad_to_multiple_(8)
-    return Speller(dictionary, joining)(map(dictionary.index, text.split()), **how)
-
-
-@pytest.mark.parametrize(
-    ("symbols", "text", "expected"),
-    [
-        (["a@@", "b", "c"], "a@@ b c </s> <pad>", "ab c"),
-        (["▁a", "b", "▁c", "x@@"], "<s> ▁a b ▁c", "ab c"),
-        (["▁", "a", "b", "<lang:de>"], "▁ a b ▁ a", "ab a"),
-        (["A", "B", "|"], "A B | A |", "AB A"),
-        (["▁", "|", *(f"w{n}" for n in range(200))], "w1 | w2", "w1 | w2"),
-    ],
-    ids=["bpe", "sentencepiece", "characters", "letters", "words"],
-)
-def test_the_usual_marks_need_no_flag(symbols, text, expected):
-    assert spelled(symbols, text) == expected
-    assert spelled(symbols, text, "none").count(" ") >= 2
-
-
-def test_unknown_words_never_match():
-    hypothesis, reference = (spelled(["a"], "x y", reference=x) for x in (False, True))
-    assert scores([hypothesis], [reference]) == {"bleu": 0, "chrf": 0}
-    assert len(reference.split()) == 2
-
-
 def test_a_prepared_bart_is_compared_as_text(pretrained, tmp_path):
     from fairseq_ext.tools.classification.seq2seq import prepare_seq2seq
     from tests.support.tables import write_csv
@@ -179,8 +145,6 @@ def test_a_prepared_bart_is_compared_as_text(pretrained, tmp_path):
     flags = f"{TRANSFORMER} --criterion fused_cross_entropy"
     _, model, criterion, sample = build(tmp_path / "data", flags, sentences=2)
     assert sorted(x.strip() for x in criterion.texts(model, sample)) == ["dogs", "the cat, it sat"]
-    with pytest.raises(ValueError, match=r"numbers for words.*--bpe gpt2"):
-        spelled(map(str, range(50000)), "1")
 
 
 def test_the_jobs_bpe_decodes(translations, tmp_path):

@@ -71,7 +71,7 @@ def test_the_loss_and_its_gradient_are_the_formulas(data, tmp_path, flags, metri
     for row, drawn in enumerate(candidates(kept[0])):
         reference = sample["target"][row][sample["target"][row] != PAD]
         wanted = task.tgt_dict.string(reference[prefix:])
-        texts = (task.tgt_dict.string(x[prefix:], unk_string="Ж") for x in drawn)
+        texts = (task.tgt_dict.string(x[prefix:]) for x in drawn)
         costs = torch.tensor([1 - score(text, [wanted]).score / 100 for text in texts])
         each = torch.stack([log_prob(model, sample, row, x, prefix) for x in drawn])
         risks.append((0.3 * each).softmax(0) @ costs)

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 import pickle
 from argparse import Namespace
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from fairseq import utils
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
 from fairseq_ext.criterions import register_term
+from fairseq_ext.testing import check_criterion
 from tests.criterions.test_terms import (  # noqa: F401
     EVERY_TERM,
     LIKELIHOODS,
@@ -84,6 +86,12 @@ def test_a_function_of_rows_and_of_the_batch_on_ctc_frames(data, recogniser, lab
     pooled = (seen[1] * live[..., None]).sum(1) / live.sum(1, keepdim=True)
     expected = build(data, flags).criterion(model, sample)[0]
     assert_same_loss(loss, expected + frames + pooled[:, :3].sum(-1).square().sum(), model, 2e-3)
+    watching = build(data, f"{flags} --log-terms confidence").criterion
+    same, _, log = watching(model, sample)
+    assert same.item() == pytest.approx(expected.item())
+    assert logged(watching, log)["confidence"] == pytest.approx(
+        (frames / live.sum()).item(), abs=2e-3
+    )
     with pytest.raises(ValueError, match="no target, as under CTC"):
         build(data, f"{flags} --loss-terms margin").criterion(model, sample)
 
@@ -136,6 +144,20 @@ def test_the_logged_terms_add_up_to_the_loss(prepared):  # noqa: F811
     likelihood = 3 * 0.7 * 2 * shown["nll_loss"] * torch.log(torch.tensor(2.0)).item()
     parts = sum(shown[f"loss_{name}"] for name in names)
     assert parts + likelihood == pytest.approx(loss.item() / size, abs=0.01)
+
+
+def test_the_alignment_loss_is_the_views_mean_and_no_part_of_a_terms_gradient(prepared):  # noqa: F811
+    case = Case(prepared, "alignment", "rdrop")
+    views = [case._forward(case.exact, second) for second in (False, True)]
+    mean = sum(case._sentence_loss(case.exact, view) for view in views).item() / 0.5 / 2
+    _, size, output = case.ours()
+    bits = logged(case.criterion, output)["alignment_loss"]
+    assert bits == pytest.approx(mean / size / math.log(2), abs=1e-3)
+    case._second = iter([False, True])
+    values = case.criterion.compute(case.model, case.sample)
+    parts = values["parts"]()
+    torch.testing.assert_close(parts["rdrop"], values["terms"]["rdrop"])
+    torch.testing.assert_close(sum(parts.values()), values["loss"])
 
 
 def test_a_weight_of_0_turns_a_term_off(data):
@@ -252,6 +274,11 @@ def test_a_token_loss_with_a_config_that_knows_nothing_of_ours(data, model):
     [
         ("needy", "needs a second view; give register_term views=2"),
         ("averaged", r"averaged must return one loss per position, of shape \(1,\), got \(\)"),
+        ("above_median", 'above_median compares rows.*on="batch"'),
+        ("none --criterion own_median", "token_loss compares rows"),
+        ("none --log-terms above_median", "above_median compares rows"),
+        ("none --log-terms rdrop", "--log-terms takes terms that are one function"),
+        ("margin --log-terms margin", "margin is in --loss-terms and in --log-terms"),
         ("misshapen", r"misshapen must return one loss per sentence, of shape \(5,\)"),
         ("margin --margin-size -1", "--margin-size must be finite and at least 0"),
         ("everything", "--teacher-path must name a checkpoint file"),
@@ -266,6 +293,36 @@ def test_a_mistake_is_named(data, flags, message):
     with pytest.raises(ValueError, match=message):
         _, model, criterion, sample = build(data, f"{TRANSFORMER} {FUSED} --loss-terms {flags}")
         criterion(model, sample)
+
+
+def test_no_rule_can_be_skipped_for_a_term_that_compares_rows():
+    with pytest.raises(ValueError, match="above_median compares rows"):
+        check_criterion("fused_cross_entropy", "--loss-terms above_median", skip=["split"])
+
+
+@pytest.mark.parametrize("likelihood", ["smoothed", "masked", "classes"])
+@pytest.mark.parametrize("training", [True, False])
+def test_a_logged_term_is_a_mean_and_trains_nothing(prepared, likelihood, training):  # noqa: F811
+    plain, case = (Case(prepared, likelihood, "none", x) for x in ("", "--log-terms confidence"))
+    results = [x.ours(training) for x in (plain, case)]
+    before, after = (flat_gradient(y[0], x.model) for x, y in zip((plain, case), results))
+    torch.testing.assert_close(after, before, rtol=1e-4, atol=1e-4)
+    before, after = (logged(x.criterion, y[2]) for x, y in zip((plain, case), results))
+    values = own_terms.of_logits(case._forward(case.exact)[0])
+    assert after.pop("confidence") == pytest.approx(values[live_of(case)].mean().item(), abs=2e-3)
+    assert after == pytest.approx(before, abs=0.011)
+
+
+def test_a_logged_term_on_the_batch_and_one_with_flags(data):
+    flags = "--log-terms states,margin --margin-size 2 --sentence-avg"
+    _, model, criterion, sample = build(data, f"{TRANSFORMER} {FUSED} {flags}")
+    trained = build(data, f"{TRANSFORMER} {FUSED} {flags.replace('--log', '--loss')}").criterion
+    (loss, _, log), target = criterion(model, sample), sample["target"]
+    plain = token_losses(model(**sample["net_input"])[0], target, ignore=1).sum()
+    assert_same_loss(loss, plain, model)
+    found, sums = logged(criterion, log), logged(trained, trained(model, sample)[2])
+    assert found["states"] == sums["loss_states"] and "loss_states" not in found
+    assert found["margin"] == pytest.approx(5 * sums["loss_margin"] / sample["ntokens"], abs=2e-3)
 
 
 def test_each_tokens_loss_and_a_batch_with_no_token(data):

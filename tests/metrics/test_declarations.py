@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from fairseq.logging import metrics as meters
 
 from fairseq_ext.criterions import Criterion, CriterionConfig
 from fairseq_ext.metrics import (
+    Average,
     ConfusionMatrix,
     Correlation,
     Maximum,
@@ -15,6 +17,7 @@ from fairseq_ext.metrics import (
     Reporter,
     Statistic,
     Sum,
+    log,
 )
 from tests.metrics.test_statistics import STATISTICS, encode, reduce, values
 from tests.support.commands import TRANSFORMER
@@ -35,6 +38,13 @@ from tests.support.references import Operations
 def test_one_key_twice_is_refused_when_the_class_is_defined(declared, key):
     with pytest.raises(ValueError, match=f"Mine.statistics: .* both log '{key}'"):
         type("Mine", (Criterion,), {"statistics": declared})
+
+
+def test_a_tiny_average_keeps_its_digits():
+    declared = (Mean("a"), Mean("b"), Average("both", of=("a", "b")))
+    with meters.aggregate(new_root=True) as found:
+        log(declared, [{"a": 1.22e-6, "b": 1.24e-6, "sample_size": 1}])
+    assert found.get_smoothed_value("both") == 1.23e-6
 
 
 def test_a_repeated_declaration_counts_once():

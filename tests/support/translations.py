@@ -84,5 +84,8 @@ def write_translations(root):
             )
             for path in (folder / language).glob("*.src-*"):
                 shutil.move(path, folder)
+            for split in LINES[language]:
+                stem = f"{split}.src-{language}.{language}"
+                shutil.copy(folder / f"{split}.{language}.{language}", folder / stem)
     _write_speech(root / "apart", root / "speech")
     return root

@@ -2,98 +2,120 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import re
-from argparse import Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from fairseq import utils
-from fairseq.data import encoders
-from fairseq.data.data_utils import post_process
 
 from ...compat.older import settings_of
+from .subwords import JOINERS, usual_joining, without_byte_pieces
 
 logger = logging.getLogger(__name__)
 
-JOININGS = (
-    "auto",
-    "none",
-    "subword_nmt",
-    "sentencepiece",
-    "wordpiece",
-    "letter",
-    "silence",
-    "_EOW",
-)
-# One character each, of Unicode's private use, so that not even chrF matches a part of them.
-_UNKNOWN_IN_REFERENCE, _UNKNOWN_IN_HYPOTHESIS = "\ue000", "\ue001"
-_NO_WORD = re.compile(r"madeupword\d+|<.+>|\[.+\]|__.+__")
-# Speech units are numbers too, and fewer.
-_FEWEST_BPE_NUMBERS = 30_000
+JOININGS = ("auto", *JOINERS)
+# Of Unicode's private use, so that it matches nothing that a model writes.
+_LOST_WORD = "\ue000"
+_NO_WORD = re.compile(r"madeupword\d+|<[^>]+>|\[.+\]|__.+__")
+_MOSES = {"&apos;", "&apos;s", "&quot;", "@-@"}
+# Speech units are numbers too, and lower.
+_LOWEST_BPE_SIZE = 30_000
 
 
 def _words(dictionary: Any) -> list[str]:
     return [x for x in dictionary.symbols[dictionary.nspecial :] if not _NO_WORD.fullmatch(x)]
 
 
-def job_decoders(task: Any, cfg: Any, dictionary: Any) -> list[Any]:
-    """Those that `fairseq-generate` would apply: of --bpe and --tokenizer, or a speech config's."""
-    job = cfg._get_root() if hasattr(cfg, "_get_root") else None
-    bpe = task.build_bpe(getattr(job, "bpe", None))
-    if bpe is None and all(word.isdecimal() for word in _words(dictionary)):
-        data = settings_of(task).data
-        files = [Path(utils.split_paths(data)[0], x) for x in ("encoder.json", "vocab.bpe")]
-        if all(file.is_file() for file in files):
-            paths = {"gpt2_encoder_json": str(files[0]), "gpt2_vocab_bpe": str(files[1])}
-            bpe = encoders.build_bpe(Namespace(bpe="gpt2", **paths))
-    tokenizer = task.build_tokenizer(getattr(job, "tokenizer", None))
-    return [bpe, tokenizer]
+def _are_numbers(words: Sequence[str]) -> bool:
+    return bool(words) and all(word.isdecimal() for word in words)
 
 
-def _usual_joining(dictionary: Any) -> str:
-    words = _words(dictionary)
-    if len(words) >= _FEWEST_BPE_NUMBERS and all(word.isdecimal() for word in words):
+def _numbered_pieces(task: Any, words: Sequence[str]) -> dict[str, str]:
+    """What the numbers of a byte-level BPE stand for. Empty if they may be speech units."""
+    data = Path(utils.split_paths(settings_of(task).data)[0]).absolute()
+    files, is_bpe = [data / "encoder.json", data / "vocab.json"], False
+    if max(map(int, words)) >= _LOWEST_BPE_SIZE:
+        # Where fairseq's recipes for BART and RoBERTa leave it.
+        files += [data.parent / "encoder.json", data.parent / "gpt2_bpe/encoder.json"]
+        is_bpe = True
+    for file in filter(Path.is_file, files):
+        return {str(n): piece for piece, n in json.loads(file.read_bytes()).items()}
+    if is_bpe:
         raise ValueError(
-            "the target dictionary has numbers for words, so the output is no text; give the --bpe "
-            "that made them, such as --bpe gpt2, or compare numbers: --generation-post-process none"
+            "the target dictionary has numbers for words, so the output is no text; put their "
+            f"encoder.json into {data}, give the --bpe that made them, such as --bpe gpt2, or "
+            "compare numbers: --generation-post-process none"
         )
-    long = sum(len(word) > 1 for word in words)
-    starts, inner = sum(x.startswith("▁") for x in words), sum(x.endswith("@@") for x in words)
-    # Text from the web has a stray mark now and then.
-    if starts > inner and 100 * starts >= long:
-        return "sentencepiece"
-    return "subword_nmt" if inner else "letter" if "|" in words and not long else "none"
+    return {}
+
+
+def job_speller(task: Any, cfg: Any, dictionary: Any, joining: str) -> Speller:
+    """With the decoders of `fairseq-generate`: --bpe and --tokenizer, or a speech config's."""
+    job = cfg._get_root() if hasattr(cfg, "_get_root") else None
+    bpe, words = task.build_bpe(getattr(job, "bpe", None)), _words(dictionary)
+    numbered = joining in ("auto", "gpt2") and bpe is None and _are_numbers(words)
+    return Speller(
+        dictionary,
+        joining,
+        bpe=bpe,
+        tokenizer=task.build_tokenizer(getattr(job, "tokenizer", None)),
+        pieces=_numbered_pieces(task, words) if numbered else None,
+    )
 
 
 class Speller:
-    """`joining` is one of fairseq's --post-process. `bpe` and `tokenizer` decode after it."""
+    """`joining` is one of `JOININGS`. `bpe` and `tokenizer` decode after it.
+
+    `pieces` are what the words stand for, if they are the numbers of a byte-level BPE.
+    """
 
     def __init__(
-        self, dictionary: Any, joining: str, bpe: Any = None, tokenizer: Any = None
+        self,
+        dictionary: Any,
+        joining: str,
+        *,
+        bpe: Any = None,
+        tokenizer: Any = None,
+        pieces: Mapping[str, str] | None = None,
     ) -> None:
+        words = _words(dictionary)
+        self._as_they_are = joining == "none" and bpe is None
         if joining == "auto":
-            joining = "none" if bpe else _usual_joining(dictionary)
+            joining = "none" if bpe else "gpt2" if pieces else usual_joining(words)
             how = type(bpe).__name__ if bpe else f"--generation-post-process {joining}"
             logger.info(f"generated subwords are joined by {how}")
-        self._joining, self._decoders = joining, [x for x in (bpe, tokenizer) if x is not None]
-        self._unknown = dictionary.unk_word
+        if tokenizer is None and not _MOSES.isdisjoint(words):
+            logger.info(
+                "the targets were tokenised by Moses, and are scored as your files have them; "
+                "--tokenizer moses scores them detokenised"
+            )
+        self._dictionary, self._join, self._pieces = dictionary, JOINERS[joining], pieces or {}
+        self._bpe, self._tokenizer = bpe, tokenizer
+        self._numbers = _are_numbers(words)
         self._silent = {dictionary.pad(), dictionary.bos(), dictionary.eos()}
-        # A BPE's decoder may fail on the words with which fairseq fills a dictionary up.
-        self._symbols: Sequence[str] = [
-            self._unknown if bpe and x.startswith("madeupword") else x for x in dictionary.symbols
-        ]
 
-    def __call__(self, tokens: Iterable[int], *, reference: bool = False) -> str:
-        symbols = self._symbols
-        words = (
-            symbols[x] if x < len(symbols) else self._unknown
-            for x in tokens
-            if x not in self._silent
-        )
-        text = post_process(" ".join(words), self._joining)
-        for decoder in self._decoders:
-            text = decoder.decode(text)
-        mark = _UNKNOWN_IN_REFERENCE if reference else _UNKNOWN_IN_HYPOTHESIS
-        return text.replace(self._unknown, mark)
+    def __call__(self, tokens: Iterable[int], unknown: Iterable[str] | None = None) -> str:
+        """For a reference, `unknown` has the words that became `<unk>`, if they are known."""
+        dictionary, real, words = self._dictionary, iter(unknown or ()), []
+        for token in tokens:
+            if token == dictionary.unk() and unknown is not None:
+                words.append(next(real, _LOST_WORD))
+            elif token not in self._silent:
+                words.append(dictionary[token])
+        if not self._as_they_are:
+            words = without_byte_pieces([self._pieces.get(word, word) for word in words])
+        text = self._decoded(self._join(" ".join(words)))
+        return text if self._tokenizer is None else self._tokenizer.decode(text)
+
+    def _decoded(self, text: str) -> str:
+        if self._bpe is None:
+            return text
+        if not self._numbers:
+            return self._bpe.decode(text)
+        # Such a BPE fails on any other word, as on those with which a dictionary is filled up.
+        runs = groupby(text.split(), str.isdecimal)
+        return "".join(self._bpe.decode(" ".join(x)) if ids else "".join(x) for ids, x in runs)

@@ -2,28 +2,17 @@
 
 from __future__ import annotations
 
-import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .wrappers import replaced
 
-logger = logging.getLogger(__name__)
-
 _DRAW = "compute_mask_indices"
-
-
-@cache
-def _warn_of_no_masking() -> None:
-    logger.warning(
-        "the model masks no frames, so --cr-ctc-mask-factor does nothing; set its apply_mask and "
-        "mask_prob"
-    )
 
 
 @contextmanager
@@ -39,9 +28,12 @@ def masking_times(model: Any, factor: float) -> Iterator[None]:
             f"{type(model).__name__} has no mask_prob to multiply; set --cr-ctc-mask-factor 1"
         )
     if not owner.mask_prob or any(vars(module).get("apply_mask") is False for module in modules):
-        _warn_of_no_masking()
+        raise ValueError(
+            "--cr-ctc-mask-factor would do nothing, since the model masks no frames; give "
+            "--apply-mask and a --mask-prob above 0"
+        )
     # Spans overlap, so a product of 1 still leaves a third of the frames as they are.
-    elif owner.mask_prob * factor >= getattr(owner, "mask_length", 1):
+    if owner.mask_prob * factor >= getattr(owner, "mask_length", 1):
         raise ValueError(
             f"--cr-ctc-mask-factor {factor:g} times the model's mask_prob {owner.mask_prob:g} "
             "starts a masked span at every frame; lower either"

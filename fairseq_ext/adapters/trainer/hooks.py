@@ -25,6 +25,7 @@ from ...compat.checkpoints import editing_loaded
 from ...compat.older import is_fsdp
 from ..model import has_checkpointed_layers, match_units, store_hubert_encoder, uncompiled, unwrap
 from . import data_parallel, preflight
+from .direction import maximize_if_due
 from .host_copies import HostCopies
 from .progress import Progress
 from .step import Step
@@ -48,7 +49,9 @@ class Needs(Protocol):
     dynamic_graph: bool
     obstacle_to_sharding: str | None
 
-    def before_training(self, trainer: Trainer) -> None: ...
+    def _check_flags(self, trainer: Trainer) -> None: ...
+
+    def _begin(self, trainer: Trainer) -> None: ...
 
     def around_update(self, update: Callable[[], Output | None]) -> Output | None: ...
 
@@ -61,6 +64,8 @@ class Statistics(Protocol):
         group: dist.ProcessGroup,
         add_up: Callable[[list[Output]], tuple[list[Output], Any]],
     ) -> tuple[list[Output], Any]: ...
+
+    def maximizes(self, key: str) -> bool: ...
 
     def resumed(self) -> None: ...
 
@@ -116,6 +121,8 @@ class TrainerHooks:
         for part in parts:
             self.gradients.every = self.gradients.every or vars(part)["_hooks"].gradients.every
             vars(part)["_hooks"] = self
+            part._check_flags(trainer)
+        maximize_if_due(trainer.cfg, self.statistics.maximizes)
         self.gradients.refuse_if_unsuited(trainer)
         more_backward_passes = self.gradients.every and has_checkpointed_layers(model)
         if more_backward_passes or any(part.dynamic_graph for part in parts):
@@ -149,7 +156,7 @@ class TrainerHooks:
             preflight.check_data(trainer)
             preflight.note_weights(trainer.task, self.stored.data)
             for part in _our_criterions(trainer):
-                part.before_training(trainer)
+                part._begin(trainer)
         original(trainer, epoch)
 
     def next_batch(self, original: Original, iterator: Any) -> Any:

@@ -1,6 +1,6 @@
 """Every lasting patch that we make to fairseq, apart from the repairs in `compat`.
 
-They are applied when the criterions are imported. All but the last three act only in a job whose
+They are applied when the criterions are imported. All but the last five act only in a job whose
 criterion is ours.
 """
 
@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any, NamedTuple
 
-from fairseq import checkpoint_utils
+from fairseq import checkpoint_utils, options
 from fairseq.data.iterators import CountingIterator
 from fairseq.models import BaseFairseqModel
 from fairseq.sequence_generator import SequenceGenerator
@@ -19,6 +19,7 @@ from fairseq.trainer import Trainer
 from ...compat.older import class_if_any
 from ..model import blank_padding, block_repeats
 from .hooks import TrainerHooks, hooks_of, told_updates
+from .other_commands import refuse_flags_in_inference, take_named_criterion
 
 HubertCtc = class_if_any("fairseq.models.hubert.hubert_asr.HubertCtc")
 
@@ -74,7 +75,7 @@ _PATCHES = (
         Trainer,
         "__init__",
         _to(TrainerHooks.attach, _of_new_trainer),
-        "fits --ddp-backend to the criterion, or refuses it",
+        "refuses idle flags, maximises a score, and fits --ddp-backend to the criterion",
     ),
     Patch(
         Trainer,
@@ -163,6 +164,18 @@ _PATCHES = (
         "set_num_updates",
         _remember_updates,
         "remembers the update count, for use outside the trainer",
+    ),
+    Patch(
+        options,
+        "parse_args_and_arch",
+        refuse_flags_in_inference,
+        "refuses our flags under a command that builds no criterion",
+    ),
+    Patch(
+        checkpoint_utils,
+        "overwrite_args_by_name",
+        take_named_criterion,
+        "lets fairseq-validate take a criterion of ours in place of the checkpoint's",
     ),
     # These change what is generated, so they are no repairs, which reach jobs without us too.
     Patch(SequenceGenerator, "__init__", block_repeats, "makes --no-repeat-ngram-size work"),

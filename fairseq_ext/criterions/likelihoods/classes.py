@@ -58,10 +58,10 @@ def _statistics(cfg: Any) -> tuple[Statistic, ...]:
     """The --report flags are those of fairseq's main branch, and bring its keys and its units."""
     glue: list[Statistic] = []
     if cfg.report_acc_and_f1:
-        glue += [Average("acc_and_f1", of=("accuracy", "f1"))]
+        glue += [Average("acc_and_f1", of=("accuracy", "f1"), maximize=True)]
     if cfg.report_pearson_and_spearman:
         glue += [RankCorrelation("spearman", scale=100, optional=True)]
-        glue += [Average("pearson_and_spearman", of=("pearson", "spearman"))]
+        glue += [Average("pearson_and_spearman", of=("pearson", "spearman"), maximize=True)]
     return (
         Mean("loss", bits=True),
         Mean("mse", per="targets", digits=6, optional=True),

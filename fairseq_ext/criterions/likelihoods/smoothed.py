@@ -16,8 +16,8 @@ BESIDE_THE_LOSS = (
     NLL,
     Perplexity(),
     Mean("total", per=None, optional=True),
-    Mean("n_correct", per=None, optional=True),
-    Ratio("accuracy", "n_correct", "total", scale=100, optional=True),
+    Mean("n_correct", per=None, optional=True, maximize=True),
+    Ratio("accuracy", "n_correct", "total", scale=100, optional=True, maximize=True),
 )
 
 

@@ -3,6 +3,7 @@
 Both cases make the logits themselves, so they get stock's steps, unfused.
 """
 
+from inspect import getmodule
 from typing import Any
 
 from fairseq.criterions.cross_entropy import CrossEntropyCriterion
@@ -11,9 +12,11 @@ from fairseq.criterions.label_smoothed_cross_entropy import (
 )
 from torch import Tensor
 
-from .. import Model, Sample, Task, Values
+from .. import Model, Sample, Task, Values, read_names
 from .smoothed import TokenConfig, TokenCriterion, mass_of_others
 from .tokens import Tokens
+
+_METHODS = ("compute_loss", "compute_accuracy", "get_lprobs_and_target")
 
 
 def _overrides(criterion: Tokens, base: type, *names: str) -> bool:
@@ -21,12 +24,25 @@ def _overrides(criterion: Tokens, base: type, *names: str) -> bool:
 
 
 def _refuse_what_stock_lacks(criterion: Tokens) -> None:
-    names = ("z_loss", "drop_worst_ratio", "subtract_target_entropy")
+    names = ("z_loss", "drop_worst_ratio", "subtract_target_entropy", "log_terms")
     given = [name for name in names if getattr(criterion.cfg, name, None)]
     for name in [*given, *criterion.data_flags] + ["loss_terms"] * bool(criterion.terms):
         raise ValueError(
             f"--{name.replace('_', '-')} does not work with a task or a subclass that uses "
             "compute_loss; leave it out"
+        )
+
+
+def _refuse_if_bypassed(criterion: Any, base: type) -> None:
+    """Unless a subclass has called `compute_loss`, the task has, in place of the criterion."""
+    home: Any = getmodule(criterion.task.valid_step)
+    validates_itself = not home.__name__.startswith("fairseq.")
+    methods = [x for x in _METHODS if hasattr(base, x)]
+    bypassed = validates_itself and not _overrides(criterion, base, *methods)
+    if bypassed and read_names(criterion.cfg.report_generation):
+        raise ValueError(
+            f"--report-generation would do nothing, since {type(criterion.task).__name__} calls "
+            "compute_loss and not the criterion; leave it out"
         )
 
 
@@ -52,6 +68,7 @@ class StockCrossEntropy(Tokens):
         self, model: Model, net_output: Any, sample: Sample, reduce: bool = True
     ) -> tuple[Tensor, Tensor]:
         _refuse_what_stock_lacks(self)
+        _refuse_if_bypassed(self, StockCrossEntropy)
         return CrossEntropyCriterion.compute_loss(self, model, net_output, sample, reduce)
 
 
@@ -66,8 +83,7 @@ class StockLabelSmoothed(TokenCriterion):
         self.report_accuracy = cfg.report_accuracy
 
     def compute(self, model: Model, sample: Sample, reduction: str = "sum") -> Values:
-        methods = ("compute_loss", "compute_accuracy", "get_lprobs_and_target")
-        if not _overrides(self, StockLabelSmoothed, *methods):
+        if not _overrides(self, StockLabelSmoothed, *_METHODS):
             return super().compute(model, sample, reduction)
         output, values = _stock_steps(self, model, sample, reduction)
         if self.report_accuracy:
@@ -78,6 +94,7 @@ class StockLabelSmoothed(TokenCriterion):
         self, model: Model, net_output: Any, sample: Sample, reduce: bool = True
     ) -> tuple[Tensor, Tensor]:
         _refuse_what_stock_lacks(self)
+        _refuse_if_bypassed(self, StockLabelSmoothed)
         log_probs, target = self.get_lprobs_and_target(model, net_output, sample)
         others = mass_of_others(self.cfg, self.eps, log_probs.shape[-1])
         # Not by stock's function, whose formula has changed. Its results are columns too.

@@ -36,7 +36,9 @@ class DropWorstConfig(LikelihoodConfig):
         "share of each batch's tokens to drop, highest loss first",
         within(0, 1, open_high=True),
     )
-    drop_worst_after: int = flag(0, "drop once the update count is greater than this", within())
+    drop_worst_after: int = flag(
+        0, "drop once the update count is greater than this", within(), needs="drop_worst_ratio"
+    )
 
 
 @dataclass

@@ -36,8 +36,8 @@ class ContrastiveCriterion(Criterion):
     cfg: ContrastiveConfig
     statistics = (
         Mean("loss", bits=True),
-        Mean("accuracy_a_to_b"),
-        Mean("accuracy_b_to_a"),
+        Mean("accuracy_a_to_b", maximize=True),
+        Mean("accuracy_b_to_a", maximize=True),
         Mean("logit_scale"),
     )
     dynamic_graph = True  # a logit_bias is unused under clip

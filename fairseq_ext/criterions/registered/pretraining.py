@@ -75,6 +75,10 @@ class HubertCriterion(Pretraining):
         super().__init__(cfg, task)
         if not (cfg.pred_masked_weight or cfg.pred_nomask_weight):
             raise ValueError("--pred-masked-weight and --pred-nomask-weight are both 0; raise one")
+        # Now, since the trainer must know that they are to be maximised.
+        for kind in "mu":
+            for number in range(len(getattr(task, "dictionaries", None) or ())):
+                self._declare_accuracy(f"{kind}_{number}")
 
     def compute(self, model: Model, sample: Sample) -> Values:
         if "target_list" not in sample:
@@ -103,9 +107,16 @@ class HubertCriterion(Pretraining):
         sizes = {"sample_size": size, "ntokens": size}
         return {"loss": sum(total), **sizes, **counts, **self.logged(output, losses)}
 
-    def _accuracy(self, name: str, logits: Tensor) -> Values:
+    def _declare_accuracy(self, name: str) -> tuple[str, str]:
         correct, count = f"correct_{name}", f"count_{name}"
-        self.declare(Mean(count, per=None), Mean(correct, per=count, digits=6, optional=True))
+        self.declare(
+            Mean(count, per=None, optional=True),
+            Mean(correct, per=count, digits=6, optional=True, maximize=True),
+        )
+        return correct, count
+
+    def _accuracy(self, name: str, logits: Tensor) -> Values:
+        correct, count = self._declare_accuracy(name)
         return {count: len(logits), **({correct: _correct(logits)} if len(logits) else {})}
 
 
@@ -120,7 +131,7 @@ class Wav2vecCriterion(Pretraining):
         Mean("loss", bits=True),
         Mean("ntokens", per=None),
         Mean("nsentences", per=None),
-        Ratio("accuracy", "correct", "count", digits=5, optional=True),
+        Ratio("accuracy", "correct", "count", digits=5, optional=True, maximize=True),
     )
 
     def __init__(self, cfg: Wav2VecConfig, task: Task) -> None:

@@ -17,6 +17,13 @@ class CrCtcConfig:
     cr_ctc_mask_factor: Any = number(1.0, "multiplies the model's time masking", within())
 
 
+def masks_frames(model: Any) -> bool:
+    """True too for a model that has not fairseq's settings, and may mask in its own way."""
+    settings = [vars(module) for module in model.modules()]
+    rates = [x[name] for x in settings for name in ("mask_prob", "mask_channel_prob") if name in x]
+    return not any(x.get("apply_mask") is False for x in settings) and (any(rates) or not rates)
+
+
 @register_term("cr_ctc", views=2, dataclass=CrCtcConfig)
 class CrCtc(Term):
     statistics = (Mean("cr_ctc_kl", bits=True, optional=True),)
@@ -40,7 +47,14 @@ class CrCtc(Term):
             )
         if "rdrop" in criterion.terms:
             raise ValueError("rdrop and cr_ctc each weigh two scored views their way; choose one")
-        self._backend = criterion.cfg.loss_backend
+        self._backend, self._noised = criterion.cfg.loss_backend, "r3f" in criterion.terms
+
+    def before_training(self, trainer: Any) -> None:
+        if not (self._noised or masks_frames(trainer.get_model())):
+            raise ValueError(
+                "cr_ctc compares two differently masked views, and the model masks nothing; give "
+                "--apply-mask and a --mask-prob above 0 (in Hydra, model.apply_mask=true)"
+            )
 
     def plan(self, plan: Plan, weight: float) -> None:
         plan.scored_views, plan.view_share, plan.same_masks = 2, 0.5, False

@@ -38,6 +38,10 @@ class MinimumRisk(Term):
         cfg = self.cfg
         return f"{cfg.mrt_samples} samples, alpha {cfg.mrt_alpha:g}, {cfg.mrt_metric}"
 
+    @staticmethod
+    def text_flags(cfg: MrtConfig) -> list[str]:
+        return ["generation_post_process", *["bleu_tokenize"] * (cfg.mrt_metric == "bleu")]
+
     def check(self, criterion: Likelihood) -> None:
         if not hasattr(criterion.cfg, "bleu_tokenize"):
             raise ValueError(
@@ -54,9 +58,13 @@ class MinimumRisk(Term):
         drawn = criterion.sample_sentences(model, sample, self.cfg.mrt_samples)
         # Before the scoring is queued on a GPU, since reading the tokens waits for it.
         references, texts = criterion.texts(model, sample), criterion.texts(model, sample, drawn)
+        languages = criterion.languages(model, sample) if self.cfg.mrt_metric == "bleu" else []
         log_probs = criterion.sentence_log_probs(model, sample, drawn)
-        wanted = [reference for reference, own in zip(references, texts, strict=True) for _ in own]
-        scores = self._metric.sentence_scores([text for own in texts for text in own], wanted)
+        scores = self._metric.sentence_scores(
+            [text for own in texts for text in own],
+            [reference for reference in references for _ in range(drawn.shape[1])],
+            [language for language in languages for _ in range(drawn.shape[1])],
+        )
         cost = to_device(1 - torch.tensor(scores, device="cpu") / 100, log_probs.device)
         cost = cost.to(log_probs).view_as(log_probs)
         risk = ((self.cfg.mrt_alpha * log_probs).softmax(1) * cost).sum(1)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import numpy as np
 import torch.distributed as dist
@@ -20,7 +20,7 @@ from tqdm import tqdm
 from ...adapters.corpora import file_name
 from ...files import InputError
 from ..files.atomic import atomic_file
-from ..files.predictions import tsv_line
+from ..files.predictions import check_format, table_writer
 from ..ranks import own_device, process_group
 from .corpus import Part, load_parts, load_trained
 from .scorers import CtcScorer, Row, Scorer
@@ -98,7 +98,7 @@ def _refuse_to_overwrite(data: Path, *outputs: Path | None) -> None:
         if path and path.is_file() and path.resolve().parent == data.resolve():
             with path.open("rb") as file:
                 first = file.readline(200)
-            if not re.match(rb"(corpus\t)?line\t|[01]\n", first):
+            if not re.match(rb'(\xef\xbb\xbf)?[\[{"\s]*(corpus|line)[\t,"]|[01]\n', first):
                 raise InputError(f"that would overwrite {path} of the data; choose another file")
 
 
@@ -117,6 +117,7 @@ def score(
 ) -> Summary:
     numbers = {"drop_ratio": drop_ratio, "max_tokens": max_tokens, "max_seconds": max_seconds}
     _check(checkpoint, output, weights, **numbers)
+    check_format(output)
     trained = load_trained(checkpoint, data)
     parts, model = load_parts(trained, split), trained.model.to(own_device(cpu))
     _refuse_to_overwrite(trained.data, output, weights)
@@ -133,23 +134,19 @@ def score(
     summary, total = Summary(), sum(len(part.dataset) for part in parts)
 
     with process_group() as (rank, ranks), ExitStack() as stack:
-
-        def opened(path: Path | None) -> TextIO | None:
-            if rank or path is None:
-                return None
-            draft = stack.enter_context(atomic_file(path))
-            return stack.enter_context(draft.open("w", encoding="utf-8", newline="\n"))
-
-        table, weights_file = opened(output), opened(weights)
+        write = weights_file = None
+        if not rank:
+            write = stack.enter_context(table_writer(output, columns))
+        if not rank and weights:
+            draft = stack.enter_context(atomic_file(weights))
+            weights_file = stack.enter_context(draft.open("w", encoding="utf-8", newline="\n"))
         bar = stack.enter_context(tqdm(total=total, unit="line", disable=rank > 0, mininterval=1))
-        if table:
-            print(*columns, sep="\t", file=table)
         for part in parts:
             scores = array("f")
             for row in _rows(scorer, part, rank, ranks, bar):
                 summary.add(row)
-                if table:
-                    print(tsv_line({x: _cell(row.get(x, "")) for x in columns}), file=table)
+                if write:
+                    write({x: _cell(row.get(x, "")) for x in columns})
                 if weights_file:
                     scores.append(row["nll_loss"])
             if weights_file:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...adapters.batches import BatchLayout
 from ...adapters.corpora import file_name
-from ...adapters.generation import Speller
+from ...adapters.generation import References, Speller
 from ...adapters.heads import CtcReader, HeadOptions, HeadReader
 from ...adapters.model import Trained, framing
 from ...compat.older import settings_of
@@ -116,7 +116,10 @@ class CtcScorer(Scorer):
         super().__init__(trained, 0, max_seconds)
         task, joining = trained.task, getattr(trained.cfg.criterion, "post_process", None)
         self._read, self._dictionary = CtcReader(task, BatchLayout()), task.target_dictionary
-        self._spell = Speller(self._dictionary, joining or "letter")
+        # `letter` is the criterion's default, whatever the units are.
+        if joining in (None, "letter"):
+            joining = "letter" if "|" in self._dictionary else "auto"
+        self._spell, self._references = Speller(self._dictionary, joining), References(task)
         self._blank = self._dictionary.index(task.blank_symbol)
 
     def _fitting(self, part: Part, lines: list[int]) -> list[int]:
@@ -141,8 +144,13 @@ class CtcScorer(Scorer):
             )
             nats = math.inf if ctc.too_short.any() else float(ctc.loss)
             (units,) = head.greedy(self._blank)
-        text, wanted = self._spell(units), self._spell(labels.tolist(), reference=True)
+        text, wanted = self._spell(units), self._transcript(int(on_host["id"]), labels.tolist())
         row = _scored(len(labels), nats) | {"text": text, "note": "too_short" * math.isinf(nats)}
         row["word_errors"], row["words"] = edit_counts([text.split()], [wanted.split()])
         row["character_errors"], row["characters"] = edit_counts([text], [wanted])
         return [row]
+
+    def _transcript(self, index: int, labels: list[int]) -> str:
+        """With the units that the dictionary lacks."""
+        line = self._references.find(index, labels, self._dictionary, training=False)
+        return self._spell(labels, self._references.unknown_words(line, labels, self._dictionary))

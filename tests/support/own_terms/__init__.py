@@ -104,6 +104,12 @@ def averaged(rows):
     return rows.logits.mean()
 
 
+@register_term("above_median")
+def above_median(rows):
+    nll = F.cross_entropy(rows.logits, rows.target, reduction="none")
+    return nll * (nll > nll.median())
+
+
 @register_term("misshapen", on="batch")
 def misshapen(batch):
     return batch.encoder_states.mean()
@@ -113,6 +119,12 @@ def misshapen(batch):
 class OwnCrossEntropy(TokenCriterion):
     def token_loss(self, rows):
         return F.cross_entropy(rows.logits, rows.target, reduction="none")
+
+
+@register_criterion("own_median")
+class OwnMedian(TokenCriterion):
+    def token_loss(self, rows):
+        return above_median(rows)
 
 
 @dataclass
