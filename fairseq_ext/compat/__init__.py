@@ -107,7 +107,6 @@ REPAIRS = (
     Repair("older-wav2vec", ("fairseq.models.wav2vec.wav2vec2",), older.keep_convolved_input),
     Repair("own-user-dir", ("fairseq.options",), presets.register_before_parsing),
     Repair("spawned-criterions", ("fairseq.criterions",), presets.register_before_building),
-    Repair("criterion-names", ("fairseq.tasks", "fairseq.models"), presets.answer_to_both_names),
 )
 # It has no switch: a run's checkpoints must also say that a repair was turned off.
 _RECORD = Repair("record-of-repairs", ("fairseq.trainer",), resuming.keep_repairs_of_run)
@@ -129,7 +128,7 @@ def _apply(repair: Repair, module: ModuleType) -> None:
     try:
         if repair.apply(module):
             watcher().applied.add(repair.name)
-    except (AttributeError, ImportError, OSError, TypeError) as error:
+    except (AttributeError, ImportError, LookupError, OSError, TypeError) as error:
         # A fork may be built otherwise, and must still import. `doctor` reports it.
         watcher().misfits[repair.name] = error
 

@@ -3,6 +3,7 @@
 import re
 import sys
 
+import hydra
 import pytest
 import torch
 
@@ -61,6 +62,8 @@ WITHOUT = {
 SINCE = {"dataclass-defaults": (3, 11), "hydra-plugins": (3, 12), "typing-io": (3, 13)}
 # The main branch never had these faults.
 MENDED = ("better-transformer", "ddp-unused-copies", "safe-checkpoints") if ON_MAIN else ()
+if not hydra.__version__.startswith("1.0."):
+    MENDED += ("hydra-errors", "hydra-plugins")
 NEEDED_HERE = [
     name for name in WITHOUT if sys.version_info >= SINCE.get(name, ()) and name not in MENDED
 ]
