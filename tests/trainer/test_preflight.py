@@ -149,6 +149,8 @@ def test_under_hydra_the_cause_is_the_last_line(copy, recogniser, tmp_path):
         f"model.w2v_path={recogniser('wav2vec').split()[-1]} dataset.max_tokens=20000 "
         f"checkpoint.save_dir={tmp_path} optimization.max_update=2 common.cpu=true"
     )
-    last = run("hydra-train", flags, check=False).log.splitlines()[-1]
+    # Hydra 1.3 ends every traceback with this advice of its own.
+    advice = "Set the environment variable HYDRA_FULL_ERROR=1 for a complete stack trace.\n"
+    last = run("hydra-train", flags, check=False).log.removesuffix(advice).strip().splitlines()[-1]
     assert "2valid.wav" in last
     assert run("hydra-train", f"{flags} {last.partition('(')[2].partition(')')[0]}").weights
