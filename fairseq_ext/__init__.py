@@ -21,6 +21,7 @@ def _register(_: object) -> None:
         print(f"{problem}, so its criterions are left out", file=_sys.stderr)
     else:
         _importlib.import_module(f"{__name__}.criterions")
+        _importlib.import_module(f"{__name__}.optim")
 
 
 _requirements.check_torch_on_import()

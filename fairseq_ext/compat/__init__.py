@@ -22,6 +22,7 @@ from . import (
     models,
     numpy_2,
     older,
+    optimizer_name,
     presets,
     python_versions,
     resuming,
@@ -106,6 +107,7 @@ REPAIRS = (
     Repair("older-user-dir", ("fairseq.utils",), older.accept_imported_user_dir),
     Repair("older-wav2vec", ("fairseq.models.wav2vec.wav2vec2",), older.keep_convolved_input),
     Repair("own-user-dir", ("fairseq.options",), presets.register_before_parsing),
+    Repair("optimizer-name", (*optimizer_name.PLACES,), optimizer_name.offer_optimizer),
     Repair("spawned-criterions", ("fairseq.criterions",), presets.register_before_building),
 )
 # It has no switch: a run's checkpoints must also say that a repair was turned off.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ _CHUNK = 2**22
 
 
 def _chunks(optimizer: Any) -> Iterator[Tensor]:
-    """Of the optimiser's fp32 copy of the weights."""
+    """Of the optimiser's fp32 copy of the weights. One that is not kept is on the meta device."""
     copies = getattr(optimizer, "fp32_params", ())
     for copy in copies.values() if isinstance(copies, Mapping) else copies:
         yield from copy.data.view(-1).split(_CHUNK) if copy.is_contiguous() else [copy.data]
@@ -23,7 +23,7 @@ def _chunks(optimizer: Any) -> Iterator[Tensor]:
 
 def _encode(exact: Tensor, half: torch.dtype) -> tuple[Tensor, Tensor]:
     """How many fp32 steps each weight is from its half, and the few that 16 bits cannot reach."""
-    exact = exact.flatten()
+    exact = torch.zeros_like(exact, device="cpu").flatten() if exact.is_meta else exact.flatten()
     steps = exact.view(torch.int32) - exact.to(half).float().view(torch.int32)
     far = steps.abs() >= -_TOO_FAR
     # As bytes, since fairseq broadcasts a checkpoint's tensors and no back end takes int16.
@@ -64,7 +64,18 @@ def restore_precision(trainer: Any, state: Mapping[str, Any]) -> None:
     elif scaler is not None and "amp" in state:
         scaler.load_state_dict({**state["amp"], "growth_interval": scaler.get_growth_interval()})
         trainer._amp_retries = state["amp_retries"]
-    chunks, remainders = list(_chunks(optimizer)), state.get("remainders", ())
-    if [2 * chunk.numel() for chunk in chunks] == [len(steps) for steps, _ in remainders]:
-        for chunk, (steps, far) in zip(chunks, remainders, strict=True):
-            _decode(chunk, steps, far, _half(optimizer))
+    _restore_weights(optimizer, state.get("remainders", ()))
+
+
+def _restore_weights(optimizer: Any, remainders: Sequence[Any]) -> None:
+    """Another optimiser may have cut the same weights into other chunks."""
+    chunks = list(_chunks(optimizer))
+    sizes = [2 * chunk.numel() for chunk in chunks]
+    if not remainders or sum(sizes) != sum(len(steps) for steps, _ in remainders):
+        return
+    steps, far = (torch.cat([x.cpu() for x in part]) for part in zip(*remainders, strict=True))
+    for chunk, own in zip(chunks, steps.split(sizes), strict=True):
+        count = int((own.view(torch.int16) == _TOO_FAR).sum())
+        if not chunk.is_meta:
+            _decode(chunk, own, far[:count], _half(optimizer))
+        far = far[count:]

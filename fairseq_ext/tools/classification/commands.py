@@ -39,7 +39,7 @@ def _training(data: Path, lines: list[str], rate: float, batch: int, updates: in
         [
             shlex.join(["fairseq-train", str(data), *USER_DIR]),
             *lines,
-            f"--optimizer adam --lr {rate} --lr-scheduler polynomial_decay --clip-norm 1 "
+            f"--optimizer fused_adam --lr {rate} --lr-scheduler polynomial_decay --clip-norm 1 "
             f"--batch-size {batch}",
             f"--warmup-updates {updates // 16} --total-num-update {updates} --max-update {updates}",
             shlex.join(["--no-epoch-checkpoints", "--save-dir", f"{data}-checkpoints"]),

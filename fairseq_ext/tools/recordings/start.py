@@ -102,7 +102,7 @@ def ctc_command(data: str, save_dir: str, start: Start, samples: int, longest: i
             f"--arch {arch}_ctc --w2v-path {path}",
             f"{model} --apply-mask --activation-dropout 0.1",
             "--criterion fused_ctc --zero-infinity --sentence-avg --best-checkpoint-metric wer",
-            f"--optimizer adam --adam-betas '(0.9, 0.98)' --lr {rate} --lr-scheduler tri_stage",
+            f"--optimizer fused_adam --adam-betas '(0.9, 0.98)' --lr {rate} --lr-scheduler tri_stage",
             f"--warmup-steps {tenth} --hold-steps {4 * tenth} --decay-steps {5 * tenth}",
             f"--max-update {10 * tenth} --max-tokens {batch} --required-batch-size-multiple 1",
             f"--validate-interval {interval} --save-interval {interval} --no-epoch-checkpoints",

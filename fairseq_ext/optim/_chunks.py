@@ -1,0 +1,103 @@
+"""Half-precision gradients pass through one small fp32 buffer, a chunk of the model at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._kernel import Kernel, Operands, Step
+
+# On a GPU a chunk is what one launch over a list of tensors can take. On a CPU it stays in cache.
+_GPU_CHUNK, CPU_CHUNK = 2**24, 2**19
+_FEWEST_CHUNKS = 8
+# The kernels read 16 bytes at a time, if the address allows.
+_ALIGNMENT = 4
+
+
+class Piece(NamedTuple):
+    """Some `rows` of a parameter, or with None all of it, and their place in the buffer."""
+
+    parameter: Tensor
+    rows: slice | None
+    offset: int
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return tensor if self.rows is None else tensor[self.rows]
+
+    def within(self, buffer: Tensor) -> Tensor:
+        like = self.of(self.parameter.data)
+        return buffer[self.offset : self.offset + like.numel()].view(like.shape)
+
+
+def _row_size(parameter: Tensor) -> int:
+    return parameter.shape[1:].numel()
+
+
+def buffer_size(parameters: Sequence[Tensor]) -> int:
+    most = CPU_CHUNK if parameters[0].device.type == "cpu" else _GPU_CHUNK
+    share = -(-sum(parameter.numel() for parameter in parameters) // _FEWEST_CHUNKS)
+    return max(min(most, share), *map(_row_size, parameters))
+
+
+def cut(parameters: Sequence[Tensor], size: int) -> Iterator[list[Piece]]:
+    """Only a parameter that is larger than the buffer is cut."""
+    pieces: list[Piece] = []
+    offset = 0
+    for parameter in parameters:
+        is_whole, row = parameter.numel() <= size, _row_size(parameter)
+        height = 0 if is_whole else size // row
+        starts = [] if is_whole else range(0, len(parameter), height)
+        for rows in [slice(start, start + height) for start in starts] or [None]:
+            count = (parameter if rows is None else parameter.data[rows]).numel()
+            if offset + count > size:
+                yield pieces
+                pieces, offset = [], 0
+            pieces.append(Piece(parameter, rows, offset))
+            offset += count + -count % _ALIGNMENT
+    yield pieces
+
+
+class Chunk:
+    """The views that one step after another uses.
+
+    Args:
+        masters: each parameter's fp32 weights. Without them, the weights pass through the second
+            row of `buffers` as the gradients pass through the first.
+    """
+
+    def __init__(
+        self,
+        pieces: list[Piece],
+        state: Mapping[Tensor, Mapping[str, Tensor]],
+        masters: Mapping[Tensor, Tensor],
+        buffers: Sequence[Tensor],
+    ) -> None:
+        self._pieces, self._has_masters = pieces, bool(masters)
+        self._operands = Operands(
+            [x.of(masters[x.parameter]) if masters else x.within(buffers[1]) for x in pieces],
+            [x.within(buffers[0]) for x in pieces],
+            [x.of(state[x.parameter]["exp_avg"]) for x in pieces],
+            [x.of(state[x.parameter]["exp_avg_sq"]) for x in pieces],
+        )
+
+    def update(self, kernel: Kernel, step: Step) -> None:
+        operands, wide, narrow, absent = self._operands, [], [], []
+        for piece, view in zip(self._pieces, operands.gradients, strict=True):
+            if (gradient := piece.parameter.grad) is None:
+                absent.append(view)
+            else:
+                wide.append(view)
+                narrow.append(piece.of(gradient))
+        if absent:
+            torch._foreach_zero_(absent)
+        if wide:
+            torch._foreach_copy_(wide, narrow)
+        # Read anew, since quant-noise gives a parameter other memory in each pass.
+        own = [piece.of(piece.parameter.data) for piece in self._pieces]
+        if not self._has_masters:
+            torch._foreach_copy_(operands.weights, own)
+        kernel(operands, step)
+        torch._foreach_copy_(own, operands.weights)
