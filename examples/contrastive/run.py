@@ -27,7 +27,8 @@ def train_and_test(corpus: Corpus, work: Path, epochs: int = 6) -> list[float]:
     run(
         "fairseq-train",
         *common,
-        "--criterion contrastive --arch dual_encoder --batch-size 512 --optimizer adam --lr 0.02",
+        "--criterion contrastive --arch dual_encoder --batch-size 512",
+        "--optimizer fused_adam --lr 0.02",
         *("--max-epoch", epochs, "--no-epoch-checkpoints --save-dir", work / "model"),
         log=work / "train.log",
         on_record=show_progress("loss", *KEYS),

@@ -45,7 +45,7 @@ def train(data: Path | None, save_dir: Path, *options: object, ranks: int = 1) -
         program,
         *launch,
         *(data or "", "--user-dir", USER_DIR, "--save-dir", save_dir),
-        "--optimizer adam --adam-betas '(0.9, 0.98)' --clip-norm 1 --num-workers 0",
+        "--optimizer fused_adam --adam-betas '(0.9, 0.98)' --clip-norm 1 --num-workers 0",
         "--distributed-world-size 1 --no-epoch-checkpoints --log-format json",
         *options,
         log=save_dir / "train.log",

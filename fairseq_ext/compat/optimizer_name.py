@@ -45,19 +45,18 @@ def _with_defaults(module: ModuleType) -> None:
     def _(add_defaults: Any, cfg: Any) -> None:
         from fairseq.dataclass.utils import merge_with_parent
         from fairseq.optim import OPTIMIZER_DATACLASS_REGISTRY
-        from omegaconf import OmegaConf, open_dict
+        from omegaconf import OmegaConf
 
         given = cfg.get("optimizer")
         if getattr(given, "_name", given) != OPTIMIZER:
             return add_defaults(cfg)
-        settings = {"_name": given} if isinstance(given, str) else OmegaConf.to_container(given)
-        with open_dict(cfg):
-            cfg.optimizer = None  # a node that has a class of its own could not be merged
+        is_known = OPTIMIZER in OPTIMIZER_DATACLASS_REGISTRY
         add_defaults(cfg)
         _find(OPTIMIZER, cfg.get("common"))
-        cfg.optimizer = settings
-        if config := OPTIMIZER_DATACLASS_REGISTRY.get(OPTIMIZER):
-            cfg.optimizer = merge_with_parent(config, cfg.optimizer)
+        config = OPTIMIZER_DATACLASS_REGISTRY.get(OPTIMIZER)
+        if config and not is_known and OmegaConf.get_type(cfg, "optimizer") is not config:
+            settings = OmegaConf.create({"_name": given}) if isinstance(given, str) else given
+            cfg.optimizer = merge_with_parent(config, settings)
         return None
 
 

@@ -45,7 +45,7 @@ checkpoint:
   best_checkpoint_metric: wer
 
 optimizer:
-  _name: adam
+  _name: fused_adam
   adam_betas: (0.9, 0.98)
 
 optimization:

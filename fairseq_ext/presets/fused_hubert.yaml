@@ -48,7 +48,7 @@ checkpoint:
   no_epoch_checkpoints: true
 
 optimizer:
-  _name: adam
+  _name: fused_adam
   adam_betas: (0.9, 0.98)
 
 optimization:

@@ -64,7 +64,8 @@ def count_reduced():
 @pytest.mark.parametrize("precision", ["", FP16, "--amp"])
 @pytest.mark.sampled("fp16.*legacy")
 def test_two_ranks_with_an_overflow_and_a_skipped_batch(data, tmp_path, precision, backend):
-    plan = [(1, 1, 0, "overflow")] * bool(precision) + [(0, 2, 0, "forward")] * ("le" in backend)
+    is_legacy = backend == "legacy_ddp"
+    plan = [(1, 1, 0, "overflow")] * bool(precision) + [(0, 2, 0, "forward")] * is_legacy
     prelude = [partial(faults.misfortunes, plan), faults.amp_on_cpu, count_reduced]
     prelude += [faults.stand_in_for_cuda] * (backend == "fully_sharded")
     flags = f"{FUSED} {ADAM} {precision} --ddp-backend {backend} --max-update 4 --optimizer"
@@ -72,11 +73,11 @@ def test_two_ranks_with_an_overflow_and_a_skipped_batch(data, tmp_path, precisio
         train(data, tmp_path / x, f"{flags} {x}", ranks=2, prelude=prelude)
         for x in ("fused_adam", "adam")
     )
-    assert ("overflow detected" in ours.log) == bool(precision)
+    assert ("setting" in ours.log.partition("overflow detected")[2][:50]) == bool(precision)
     if backend != "fully_sharded":
         assert_ranks_agree(ours)
     assert_like_adam(ours, stock, 2e-3 if precision else 2e-5)
-    if backend == "legacy_ddp":
+    if is_legacy:
         used = sum(
             x.numel() for name, x in ours.weights.items() if name.endswith(("weight", "bias"))
         )
