@@ -80,7 +80,7 @@ class Adam(torch.optim.Optimizer):
         self.factor, self._chunks = 1.0, {}
         for number, parameters in self._count_steps().items():
             step = Step(self.param_groups[0], number, scale.new_full((), number), scale)
-            wide, narrow = [], []
+            wide, narrow = list[Tensor](), list[Tensor]()
             for x in parameters:
                 is_wide = not self.masters and x.dtype is torch.float32 and x.is_contiguous()
                 (wide if is_wide else narrow).append(x)

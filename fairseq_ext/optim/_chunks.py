@@ -42,15 +42,19 @@ def buffer_size(parameters: Sequence[Tensor]) -> int:
     return max(min(most, share), *map(_row_size, parameters))
 
 
-def cut(parameters: Sequence[Tensor], size: int) -> Iterator[list[Piece]]:
+def _spans(parameter: Tensor, size: int) -> Sequence[slice | None]:
     """Only a parameter that is larger than the buffer is cut."""
+    if parameter.numel() <= size:
+        return [None]
+    height = size // _row_size(parameter)
+    return [slice(start, start + height) for start in range(0, len(parameter), height)]
+
+
+def cut(parameters: Sequence[Tensor], size: int) -> Iterator[list[Piece]]:
     pieces: list[Piece] = []
     offset = 0
     for parameter in parameters:
-        is_whole, row = parameter.numel() <= size, _row_size(parameter)
-        height = 0 if is_whole else size // row
-        starts = [] if is_whole else range(0, len(parameter), height)
-        for rows in [slice(start, start + height) for start in starts] or [None]:
+        for rows in _spans(parameter, size):
             count = (parameter if rows is None else parameter.data[rows]).numel()
             if offset + count > size:
                 yield pieces
