@@ -50,7 +50,7 @@ def add_commands(commands: Any) -> None:
         "--drop-ratio", type=float, metavar="R", help="the worst share, which gets 0 (default: 0.1)"
     )
     add("--max-tokens", type=int, metavar="N", help="per batch; default: training's, or 4096")
-    add("--max-seconds", type=float, default=60, metavar="S", help="of a clip (default: 60)")
+    add("--max-seconds", type=float, metavar="S", help="of a clip (default: 60)")
     add("--user-dir", metavar="DIR", help="the package that defines a custom model")
     add("--fp16", action="store_true", help="run the model in half precision")
     add("--cpu", action="store_true", help="do not use a GPU")

@@ -124,6 +124,7 @@ def test_the_suffix_chooses_the_format(score, trained, tmp_path):
     rows, _ = score(*(job := trained("translation")[:2]), "valid")
     words = f"score {job[0]} --data {job[1]} --split valid --output {tmp_path}/scores.csv"
     assert not main(words.split())
+    assert "--max-seconds would do nothing" in score(*job, "valid", "--max-seconds", 9)[1]
     with open(tmp_path / "scores.csv", encoding="utf-8-sig", newline="") as file:
         assert list(csv.DictReader(file)) == rows
 
@@ -178,6 +179,7 @@ def test_a_recogniser_gives_each_clips_loss_and_errors(
     train(audio, tmp_path / "again", f"{flags} --sentence-weights {tmp_path}/w.txt", model=model)
 
     lines = (audio / f"valid.{labels}").read_text().splitlines()
+    assert "--max-tokens would do" in score(tmp_path / LAST, audio, "valid", "--max-tokens", 9)[1]
     # Units that the dictionary lacks count as what they are.
     (audio / f"valid.{labels}").write_text("\n".join([*lines[:-1], "<0xC3> <0xA9> TH |"]) + "\n")
     last = score(tmp_path / LAST, audio, "valid")[0][-1]

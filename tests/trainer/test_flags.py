@@ -88,6 +88,12 @@ def test_cr_ctc_needs_masks(data, recogniser):
             trainer_of(data, flags, model=model).begin_epoch(1)
 
 
+def test_a_classifier_has_no_padding_to_include(tables):
+    flags = f"{CLASSIFIER} --num-classes 3 --criterion sentence_prediction_r3f"
+    with pytest.raises(ValueError, match="--r3f-include-padding would do nothing"):
+        trainer_of(tables / "data", f"{flags} --r3f-include-padding").begin_epoch(1)
+
+
 def rates(trainer, scores):
     return [trainer.lr_step(epoch, score) for epoch, score in enumerate(scores)]
 

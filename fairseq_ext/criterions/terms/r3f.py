@@ -68,6 +68,13 @@ class R3F(Term):
                 "padding out; leave the flag out"
             )
 
+    def before_training(self, trainer: Any) -> None:
+        if self.cfg.r3f_include_padding and hasattr(trainer.task, "label_dictionary"):
+            raise ValueError(
+                "--r3f-include-padding would do nothing, since a classifier scores no padding; "
+                "leave it out"
+            )
+
     def plan(self, plan: Plan, weight: float) -> None:
         plan.noise = Noise(plan.step, self._eps, self.cfg.noise_type, self._relative)
 

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from ...adapters.corpora import file_name
+from ...compat.older import settings_of
 from ...files import InputError
 from ..files.atomic import atomic_file
 from ..files.predictions import check_format, table_writer
@@ -31,7 +32,7 @@ logger = logging.getLogger(__name__)
 # Enough to sort into batches with little padding. It is the same for any number of ranks, and so
 # are the batches.
 _CHUNK_LINES = 16384
-_FEWEST_TOKENS = 4096
+_FEWEST_TOKENS, _LONGEST_CLIP = 4096, 60
 _COUNTS = ("tokens", "words", "word_errors", "characters", "character_errors")
 
 
@@ -111,7 +112,7 @@ def score(
     weights: Path | None,
     drop_ratio: float | None,
     max_tokens: int | None,
-    max_seconds: float,
+    max_seconds: float | None,
     fp16: bool,
     cpu: bool,
 ) -> Summary:
@@ -126,8 +127,16 @@ def score(
     if str(trained.replaced.get("sample_break_mode", "eos")) != "eos":
         logger.warning("the model was trained on blocks of lines; here each line is scored alone")
     is_ctc = hasattr(trained.task, "blank_symbol") and not hasattr(model, "decoder")
+    if max_tokens and is_ctc:
+        raise InputError(
+            "--max-tokens would do nothing, since clips are read one by one; leave it out"
+        )
+    if max_seconds and not getattr(settings_of(trained.task), "sample_rate", None):
+        raise InputError(
+            "--max-seconds would do nothing, since the model reads no waveforms; leave it out"
+        )
     max_tokens = max_tokens or max(_FEWEST_TOKENS, trained.cfg.dataset.max_tokens or 0)
-    scorer = (CtcScorer if is_ctc else Scorer)(trained, max_tokens, max_seconds)
+    scorer = (CtcScorer if is_ctc else Scorer)(trained, max_tokens, max_seconds or _LONGEST_CLIP)
     is_audio = len(parts[0].dataset) and file_name(parts[0].dataset, 0)
     columns = [*["corpus"] * bool(parts[0].name), "line", *["path"] * bool(is_audio)]
     columns += [*scorer.columns, "note"]
