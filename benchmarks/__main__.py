@@ -14,6 +14,7 @@ from benchmarks import (
     ctc,
     deferred,
     heads,
+    host,
     overhead,
     plot,
     report,
@@ -34,6 +35,7 @@ from benchmarks import (
 BENCHMARKS: dict[str, tuple[Callable[..., str], str | None]] = {
     "counts": (counts.tables, None),
     "kernels": (counts.kernels, None),
+    "host": (host.one_update, None),
     "cross-entropy": (heads.cross_entropy, None),
     "linear-loss": (heads.linear_loss, None),
     "r3f": (heads.r3f, None),

@@ -15,8 +15,8 @@ class Updates:
         from fairseq.dataclass.utils import convert_namespace_to_omegaconf
         from fairseq.trainer import Trainer
 
-        fixed = "--optimizer adam --lr 1e-4 --num-workers 0 --distributed-world-size 1"
-        words = arguments("--user-dir", USER_DIR, *flags, fixed)
+        usual = "--optimizer adam --lr 1e-4 --num-workers 0 --distributed-world-size 1"
+        words = arguments("--user-dir", USER_DIR, usual, *flags)
         args = options.parse_args_and_arch(options.get_training_parser(), words)
         cfg = convert_namespace_to_omegaconf(args)
         torch.manual_seed(1)
@@ -26,10 +26,11 @@ class Updates:
         self._batches = self.trainer.get_train_iterator(epoch=1).next_epoch_itr()
         self.tokens: list[int] = []
 
-    def __call__(self) -> None:
+    def __call__(self, update_freq: int = 1) -> None:
         from fairseq.logging import metrics
 
-        batch = next(self._batches)
-        self.tokens.append(batch.get("ntokens", 0))
+        batches = [next(self._batches) for _ in range(update_freq)]
+        self.tokens.append(sum(batch.get("ntokens", 0) for batch in batches))
         with metrics.aggregate("train_inner"):
-            self.trainer.train_step([batch])
+            if self.trainer.train_step(batches) is None:
+                raise RuntimeError("the trainer skipped an update, which would flatter its time")

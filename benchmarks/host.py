@@ -1,0 +1,93 @@
+"""What an update costs the host: the CPU time of the real trainer, on tiny tensors.
+
+Our heads take the path that they take on a GPU, but their kernels are not launched.
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from statistics import median, quantiles
+from typing import Any, TypeVar
+from unittest.mock import patch
+
+import torch
+
+from benchmarks.harness import Step
+from benchmarks.recipes import FOREIGN, RECIPES
+from benchmarks.report import table
+from benchmarks.updates import Updates
+from fairseq_ext.functional._engine import backends
+from fairseq_ext.functional._triton import launchers
+
+K = TypeVar("K")
+
+
+def _launch(name: str, programs: int, *arguments: Any, **_: Any) -> None:
+    """Leaves finite statistics, so that no update is skipped. Most share one tensor."""
+    if name == "measure_softmax":
+        max_logit, argmax = arguments[4:6]
+        max_logit._base.fill_(1)
+        argmax.zero_()
+    elif name == "measure_divergences":
+        arguments[-1]._base.fill_(1)
+
+
+@contextmanager
+def stubbed_launches() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with (
+            patch.multiple(backends, _KERNEL_DEVICE="cpu", kernels_agree=lambda *_: True),
+            patch.object(launchers, "_launch", _launch),
+        ):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def in_turns(steps: Mapping[K, Step], turns: int) -> dict[K, list[float]]:
+    """The CPU seconds of each turn, after three to warm up."""
+    seconds: dict[K, list[float]] = {name: [] for name in steps}
+    for name, step in list(steps.items()) * (3 + turns):
+        started = time.thread_time()
+        step()
+        seconds[name].append(time.thread_time() - started)
+    return {name: own[3:] for name, own in seconds.items()}
+
+
+def python_calls(step: Step) -> int:
+    events: list[str] = []
+    sys.setprofile(lambda _, event, __: events.append(event))
+    try:
+        step()
+    finally:
+        sys.setprofile(None)
+    return events.count("call")
+
+
+def one_update(turns: int = 100) -> str:
+    recipe = RECIPES["WMT big"].tiny()
+    criterions = {
+        "stock": (recipe, False),
+        "the drop-in": (recipe, True),
+        "`fused_<name>`": (recipe._replace(fused=f"fused_foreign {FOREIGN}"), True),
+    }
+    with stubbed_launches():
+        runs = {
+            (name, optimizer): Updates(own.flags(fused, optimizer), "--cpu")
+            for optimizer in ("adam", "fused_adam")
+            for name, (own, fused) in criterions.items()
+        }
+        seconds = in_turns(runs, turns)
+        calls = {key: python_calls(run) for key, run in runs.items()}
+    rows = []
+    for (name, optimizer), own in seconds.items():
+        ratios = [a / b for a, b in zip(own, seconds["stock", "adam"], strict=True)]
+        low, middle, high = quantiles(ratios)
+        times = [f"{1000 * median(own):.1f}", f"{middle:.2f} ({low:.2f} to {high:.2f})"]
+        rows.append([name, f"`{optimizer}`", *times, f"{calls[name, optimizer]:,}"])
+    return table(["Criterion", "Optimiser", "CPU ms", "× stock", "Python calls"], rows)
