@@ -486,6 +486,8 @@ def test_the_logits_matrix_is_never_made(data):
         ("drop-connect", False),
         ("weight decayed before use", False),
         ("transform", True),
+        ("separate bias", True),
+        ("rescaled", True),
         ("slice of a weight", True),
     ],
 )

@@ -296,7 +296,8 @@ def test_random_programs(hundred):
     def check(found, expected, _):
         torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9, equal_nan=True)
 
-    seeds = range(100 * hundred, 100 * hundred + 100)
+    # The last two use a stale view in inference mode, and call a function in place there.
+    seeds = [*range(100 * hundred, 100 * hundred + 100), 785, 489]
     valid, unbuilt = of_random_programs(seeds, random_program, check)
     assert 15 < unbuilt < valid - 15
 

@@ -129,10 +129,18 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         build(x, func.overloadpacket.__name__)
     if torch.Tag.inplace_view in func.tags:
         return _on_itself(func, args, kwargs)
-    plain = tree_map_only(Unbuilt, lambda x: _on_itself(aten.alias, [x], {}), (args, kwargs))
-    # An operation in place returns the tensor that it was given.
-    given = dict(zip(map(id, tree_leaves(plain)), tree_leaves((args, kwargs)), strict=True))
-    return tree_map_only(Tensor, lambda y: given.get(id(y), y), func(*plain[0], **plain[1]))
+    return on_plain(func, args, kwargs, lambda x: _on_itself(aten.alias, [x], {}))
+
+
+def on_plain(func: Any, args: Any, kwargs: dict[str, Any], plain: Callable[[Any], Tensor]) -> Any:
+    """Call `func` with `plain(x)` for each of ours."""
+    given = tree_map_only(Unbuilt, plain, (args, kwargs))
+    # A function in place returns the tensor that it was given.
+    ours = dict(zip(map(id, tree_leaves(given)), tree_leaves((args, kwargs)), strict=True))
+    result = func(*given[0], **given[1])
+    if isinstance(result, tuple):
+        return tree_map_only(Tensor, lambda y: ours.get(id(y), y), result)
+    return ours.get(id(result), result) if isinstance(result, Tensor) else result
 
 
 def _map(function: Callable[[Any], Any], args: Any) -> list[Any]:

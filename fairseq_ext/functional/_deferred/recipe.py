@@ -52,12 +52,12 @@ class Source:
 
     Args:
         make: is called later, since a rule runs below autograd.
-        origin: the model's own weight and bias, if no class's logit has been changed since.
+        origin: the model's own weight and bias, and then each change to them with its operands.
         gain: the factor that has been folded into fp16 features.
     """
 
     def __init__(
-        self, count: int, make: Callable[[], Linear], origin: Any = None, gain: float = 1.0
+        self, count: int, make: Callable[[], Linear], origin: tuple[Any, ...], gain: float = 1.0
     ) -> None:
         self.count, self._make, self.origin, self.gain = count, make, origin, gain
 

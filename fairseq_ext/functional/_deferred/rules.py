@@ -113,10 +113,10 @@ def _index_select(x: Operand, dim: int, index: Tensor) -> Result | None:
     return _chosen(x, x.rows.in_source(x.device).index_select(dim, index))
 
 
-def _is_same(a: Tensor | None, b: Tensor | None) -> bool:
+def _is_same(a: Any, b: Any) -> bool:
     """A model may take the same slice of a parameter anew in each pass."""
-    if a is b or a is None or b is None:
-        return a is b
+    if a is b or not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+        return a is b or (type(a) is type(b) and a == b)
     return a._base is not None and a._base is b._base and a.is_set_to(b)
 
 
@@ -126,7 +126,7 @@ def _equal(a: Tensor, b: Tensor) -> bool:
 
 def same_map(a: Source, b: Source) -> bool:
     """Whether one weight and bias serve both, in the values and in the gradient."""
-    if not (a.origin and b.origin and all(map(_is_same, a.origin, b.origin))):
+    if len(a.origin) != len(b.origin) or not all(map(_is_same, a.origin, b.origin)):
         return False
     pairs: Any = zip(a.linear[1:], b.linear[1:], strict=True)
     return all(
@@ -171,9 +171,14 @@ def _per_class(x: Operand, value: Any) -> bool:
 
 
 def _changed(
-    x: Any, other: Any, change: Callable[[Linear], Linear], in_place: bool, gain: float = 1.0
+    x: Any,
+    other: Any,
+    change: Callable[[Linear], Linear],
+    in_place: bool,
+    origin: tuple[Any, ...],
+    gain: float = 1.0,
 ) -> Any:
-    """`other` takes part in each class's logit alike in all rows."""
+    """`other` takes part in each class's logit alike in all rows. `origin` says how."""
     if not isinstance(x, Operand) or x.rows.recipe.normalized or not _per_class(x, other):
         return None
     recipe, learns = x.rows.recipe, torch.is_grad_enabled()
@@ -185,7 +190,8 @@ def _changed(
     gain *= recipe.source.gain
     if not 1 / _MOST_FP16_GAIN <= gain <= _MOST_FP16_GAIN:
         return None
-    recipe = replace(recipe, source=Source(recipe.source.count, make, None, gain))
+    origin = (*recipe.source.origin, *origin, learns, x.tracked)
+    recipe = replace(recipe, source=Source(recipe.source.count, make, origin, gain))
     if in_place:
         # Autograd does not see a write to a detached view, though the values do.
         is_seen = x.tracked or not x.rows.recipe.source.linear.needs_gradient
@@ -215,7 +221,7 @@ def _add(sign: int, in_place: bool, x: Any, other: Any, alpha: Any = 1) -> Resul
         dtype = x.like.dtype if in_place else torch.result_type(x.like, other)
         return linear._replace(bias=bias.to(dtype).to(bias.dtype))
 
-    return _changed(x, other, change, in_place)
+    return _changed(x, other, change, in_place, (torch.add, sign * alpha, other))
 
 
 def _scale(apply: Any, in_place: bool, x: Any, other: Any) -> Result | None:
@@ -239,7 +245,7 @@ def _scale(apply: Any, in_place: bool, x: Any, other: Any) -> Result | None:
         bias = None if linear.bias is None else apply(_wide_bias(linear), _flat(other))
         return Linear(features, linear.weight, bias)
 
-    return _changed(x, other, change, in_place, gain)
+    return _changed(x, other, change, in_place, (apply, other), gain)
 
 
 def _masked_fill(in_place: bool, x: Any, mask: Any, value: Any) -> Result | None:
@@ -260,7 +266,8 @@ def _masked_fill(in_place: bool, x: Any, mask: Any, value: Any) -> Result | None
         weight = linear.weight.masked_fill(classes[:, None], 0)
         return Linear(linear.features, weight, _wide_bias(linear).masked_fill(classes, value))
 
-    return _changed(x, mask, change, in_place)
+    # A mask has no gradient, so only its values count, and those show in the weight.
+    return _changed(x, mask, change, in_place, (torch.masked_fill, value))
 
 
 _CHANGES: dict[str, Any] = {

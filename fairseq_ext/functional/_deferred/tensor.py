@@ -12,11 +12,10 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from .._engine import Projection, autocast_dtype, not_compiled, without_autocast
 from .detour import linked
-from .dispatch import Unbuilt, build, rows_of
+from .dispatch import Unbuilt, build, on_plain, rows_of
 from .operators import is_operator, name_of, tensors_in
 from .recipe import Rows, layout
 from .rules import narrowed, same_map, saves_by_narrowing
@@ -74,6 +73,10 @@ def is_ordinary_state() -> bool:
 
 
 def _node_of(x: DeferredLogits) -> Any:
+    if torch.is_inference_mode_enabled():
+        # torch renews a stale view's node when it is asked for, and there would renew it to None.
+        with torch.inference_mode(False):
+            return _node_of(x)
     try:
         return x.grad_fn
     except RuntimeError:  # a view that autograd has lost track of, and will complain of itself
@@ -96,12 +99,10 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in _WATCH:
             for x in deferred:
                 _watch(x, name_of(func))
-        elif is_operator(func):
+            return func(*args, **kwargs)
+        if is_operator(func):
             return _operate(func, args, kwargs, deferred)
-        else:
-            plain = partial(built, cause=name_of(func))
-            args, kwargs = tree_map_only(DeferredLogits, plain, (args, kwargs))
-        return func(*args, **kwargs)
+        return on_plain(func, args, kwargs, partial(built, cause=name_of(func)))
 
 
 def _operate(func: Any, args: Any, kwargs: dict[str, Any], deferred: list[Any]) -> Any:
@@ -251,7 +252,7 @@ def projection_behind(x: Any, unchanged: bool, normalized: bool) -> Projection |
     rows = _whole_rows(x)
     if rows is None or rows.recipe.normalized != normalized:
         return None
-    if unchanged and not rows.recipe.source.origin:
+    if unchanged and len(rows.recipe.source.origin) > 2:
         return None
     with torch._C.DisableTorchFunctionSubclass():
         if autocast_dtype(x.device) not in (None, rows.recipe.source.linear.weight.dtype):
