@@ -17,11 +17,11 @@ from .compat import requirements as _requirements
 
 def _register(_: object) -> None:
     # A job with a stock criterion may name us as its --user-dir, and must still run.
-    if problem := _requirements.old_torch():
-        print(f"{problem}, so its criterions are left out", file=_sys.stderr)
-    else:
+    if not (problem := _requirements.old_torch()):
         _importlib.import_module(f"{__name__}.criterions")
         _importlib.import_module(f"{__name__}.optim")
+    elif f"{__name__}.cli" not in _sys.modules:
+        print(f"{problem}, so its criterions are left out", file=_sys.stderr)
 
 
 _requirements.check_torch_on_import()
