@@ -157,7 +157,7 @@ _CHECKS: tuple[tuple[str, Callable[[], str], tuple[str, ...], str], ...] = (
     ("repairs", _repairs, ("fairseq",), _REINSTALL),
     ("patches", _patches, ("torch", "fairseq"), _REINSTALL),
     ("criterions", _criterions, ("torch", "fairseq"), _REINSTALL),
-    ("devices", _devices, (), "install a build of torch that suits this machine"),
+    ("devices", _devices, ("torch",), "install a build of torch that suits this machine"),
     (
         "losses",
         _losses,
