@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 
 from ..compat.presets import PACKAGE
+from ..compat.requirements import absent_packages
 from ..files import InputError
 from . import classification, conversion, doctor, scoring, scripts, transcription
 
@@ -32,6 +33,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     conversion.add_commands(commands)
     scripts.add_commands(commands)
     args = parser.parse_args(argv)
+    if args.run is not doctor.run and (problem := absent_packages()):
+        print(problem, file=sys.stderr)
+        # The path is still of use to a project's own script, which finds its fairseq beside it.
+        if args.run is not _print_user_dir:
+            return 1
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # labels, on a terminal that lacks them
     logging.basicConfig(format="%(levelname)s: %(message)s", level=logging.WARNING)

@@ -11,7 +11,6 @@ from types import ModuleType
 from typing import Any
 
 from .criterion_names import CRITERIONS, PREFIX
-from .criterion_names import answer_to_both_names as answer_to_both_names
 from .older import ctc_task
 
 PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))

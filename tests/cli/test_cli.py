@@ -44,6 +44,14 @@ def test_doctor_runs_when_fairseq_does_not_import():
         assert line in outcome.output
 
 
+def test_without_fairseq_each_command_says_what_to_run(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "fairseq", None)
+    assert (main(["user-dir"]), main(["script", "a.py"])) == (0, 1)
+    output = capsys.readouterr()
+    assert output.out == f"{USER_DIR}\n"
+    assert [line.endswith(FAIRSEQ_COMMAND) for line in output.err.splitlines()] == [True, True]
+
+
 def test_a_torchaudio_that_cannot_load_is_only_a_note(capsys, monkeypatch):
     for module in ("torchaudio", "fairseq.libnat"):
         monkeypatch.setitem(sys.modules, module, None)
