@@ -149,16 +149,18 @@ def _keep_pickles() -> None:
     @around(BaseContainer, "__getstate__")
     def write_as_before(getstate: Any, self: Any) -> Any:
         state = getstate(self)
-        if is_fairseqs(self):
-            for name in ("key_type", "element_type"):
-                if getattr(state["_metadata"], name) is Any:
-                    setattr(state["_metadata"], name, None)
+        # Whoever made the config, it may be on its way into a checkpoint. Later versions read this.
+        metadata = state["_metadata"]
+        metadata.flags = {**metadata.flags, _FLAG: is_fairseqs(self)}
+        for name in ("key_type", "element_type"):
+            if getattr(metadata, name) is Any:
+                setattr(metadata, name, None)
         return state
 
     @around(BaseContainer, "__setstate__")
     def read_as_before(setstate: Any, self: Any, state: Any) -> None:
         if state["_metadata"].key_type is None:
-            state["_metadata"].flags[_FLAG] = True
+            state["_metadata"].flags.setdefault(_FLAG, True)
         setstate(self, state)
 
 

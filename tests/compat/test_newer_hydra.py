@@ -35,11 +35,11 @@ def test_configs_numbers_and_checkpoints_are_those_of_hydra_1_0(data, tmp_path):
     assert ours["configs"]["job"]["dataset"]["batch_size"] == "2"
     assert_same_weights(ours["weights"], theirs["weights"], tolerance=0)
     assert configs.opened(old / CHECKPOINT) == theirs["opened"]
-    assert theirs["opened"][1] == [5, 6]
+    assert theirs["opened"][1] == [5, 6, 2]
 
 
 def test_other_configs_keep_their_own_rules():
-    cfg = OmegaConf.create({"none": None, "size": 1})
+    cfg = pickle.loads(pickle.dumps(OmegaConf.create({"none": None, "size": 1})))
     assert getattr(cfg, "absent", 5) == 5 and cfg.get("none", 5) is None
     assert OmegaConf.merge(cfg, {"size": "???"}).size == 1
 

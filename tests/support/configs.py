@@ -121,6 +121,7 @@ def weights(data):
     cfg = from_flags(flags)
     # As a fine-tuned model keeps the config of the one that it began from.
     cfg.model.w2v_args = from_flags("data --arch lstm")
+    cfg.model.own = OmegaConf.create({"sizes": [1, 2]})
     train.main(cfg)
     return torch.load("checkpoints/checkpoint_last.pt", weights_only=False)["model"]
 
@@ -129,6 +130,7 @@ def opened(path):
     cfg = checkpoint_utils.load_checkpoint_to_cpu(str(path))["cfg"]
     inner = cfg.model.w2v_args
     looked_up = [getattr(cfg.dataset, "absent", 5), inner.dataset.get("batch_size", 6)]
+    looked_up.append(cfg.model.own.sizes[1])
     return plain(cfg), looked_up
 
 
