@@ -9,7 +9,7 @@ from importlib.util import find_spec
 OLDEST_TORCH = (2, 4)
 # The second half of the README's command.
 FAIRSEQ_COMMAND = 'pip install --no-deps fairseq "hydra-core<1.4" "omegaconf<2.4"'
-_NEED_TORCH = ("adapters", "criterions", "functional", "metrics", "testing")
+_NEED_TORCH = ("adapters", "criterions", "functional", "metrics", "optim", "testing")
 
 
 def old_torch() -> str | None:
