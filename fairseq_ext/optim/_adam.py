@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ._chunks import CPU_CHUNK, Chunk, buffer_size, cut
-from ._kernel import Operands, Step, kernel_for
+from ._kernel import Kernel, Operands, Step, kernel_for
 from ._stored import read_state, write_state
 
 unused: Any = WeakTensorKeyDictionary()
@@ -20,6 +20,31 @@ unused: Any = WeakTensorKeyDictionary()
 
 def _fp32_zeros(like: Tensor) -> Tensor:
     return torch.zeros(like.shape, dtype=torch.float32, device=like.device)
+
+
+class _Cohort(NamedTuple):
+    """Parameters that have all taken the same number of steps."""
+
+    states: list[dict[str, Any]]
+    wide: list[Any]
+    """Those that the kernel can take as they are. Their states come first."""
+    chunks: list[Chunk]
+
+    def update(self, kernel: Kernel, group: dict[str, Any], scale: Tensor) -> None:
+        number = self.states[0]["step"] + 1
+        for state in self.states:
+            state["step"] = number
+        step = Step(group, number, scale.new_full((), number), scale)
+        if states := self.states[: len(self.wide)]:
+            operands = Operands(
+                [parameter.data for parameter in self.wide],
+                [parameter.grad.contiguous() for parameter in self.wide],
+                [state["exp_avg"] for state in states],
+                [state["exp_avg_sq"] for state in states],
+            )
+            kernel(operands, step)
+        for chunk in self.chunks:
+            chunk.update(kernel, step)
 
 
 class Adam(torch.optim.Optimizer):
@@ -36,8 +61,13 @@ class Adam(torch.optim.Optimizer):
         """Whether `adam` would keep all the weights in one tensor."""
         self.factor: float | Tensor = 1.0
         """What the gradients are still to be multiplied by."""
+        self._shared = [x for x in self.used if "expert" not in vars(x)]
+        # On the CPU a norm widens its whole input, and loses digits over millions of terms.
+        self._splits_norms = any(x.is_cpu and x.numel() > CPU_CHUNK for x in self.used)
         self._buffers: list[Tensor] = []
-        self._chunks: dict[tuple[int, ...], list[Chunk]] = {}
+        self._cohorts: list[_Cohort] = []
+        self._situation: Any = None
+        """What the cohorts were made for."""
 
     def keep_fp32_weights(self, is_flat: bool) -> None:
         """As under --fp16, where a parameter that has no gradient is then stepped with zeros."""
@@ -58,15 +88,12 @@ class Adam(torch.optim.Optimizer):
 
     def gradient_norm(self) -> Tensor:
         """An expert's gradient is its rank's own, and fairseq leaves it out."""
-        shared = self.used if self.is_flat else (x for x in self.used if "expert" not in vars(x))
+        shared = self.used if self.is_flat else self._shared
         gradients = [gradient for x in shared if (gradient := x.grad) is not None]
         if not gradients:
             return torch.zeros((), dtype=torch.float32, device=self.parameters[0].device)
-        if gradients[0].is_cpu:
-            # There a norm widens its whole input, and loses digits over millions of terms.
-            large = [x for x in gradients if x.numel() > CPU_CHUNK]
-            gradients = [x for x in gradients if x.numel() <= CPU_CHUNK]
-            gradients += [part for x in large for part in x.flatten().split(CPU_CHUNK)]
+        if self._splits_norms:
+            gradients = [part for x in gradients for part in x.flatten().split(CPU_CHUNK)]
         norms = torch._foreach_norm(gradients, 2, dtype=torch.float32)
         return torch.linalg.vector_norm(torch.stack(norms)) * abs(self.factor)
 
@@ -76,43 +103,27 @@ class Adam(torch.optim.Optimizer):
             loss = closure() if closure else None
         device = self.parameters[0].device
         scale = torch.ones((), dtype=torch.float32, device=device) * scale / self.factor
-        scale, kernel, earlier = scale.float().reshape(()), kernel_for(device), self._chunks
-        self.factor, self._chunks = 1.0, {}
-        for number, parameters in self._count_steps().items():
-            step = Step(self.param_groups[0], number, scale.new_full((), number), scale)
-            wide, narrow = list[Tensor](), list[Tensor]()
-            for x in parameters:
-                is_wide = not self.masters and x.dtype is torch.float32 and x.is_contiguous()
-                (wide if is_wide else narrow).append(x)
-            if wide:
-                kernel(self._in_place(wide), step)
-            if narrow:
-                key = tuple(map(id, narrow))
-                self._chunks[key] = earlier.get(key) or self._cut(narrow)
-                for chunk in self._chunks[key]:
-                    chunk.update(kernel, step)
+        scale, self.factor = scale.float().reshape(()), 1.0
+        situation = [] if self.masters else [(x.grad is None, x.is_contiguous()) for x in self.used]
+        if situation != self._situation:
+            self._cohorts, self._situation = list(self._find_cohorts()), situation
+        for cohort in self._cohorts:
+            cohort.update(kernel_for(device), self.param_groups[0], scale)
         return loss
 
-    def _count_steps(self) -> dict[int, list[Tensor]]:
-        """The parameters that take this step, by how many they have then taken."""
-        groups = defaultdict(list)
-        for parameter in self.used:
-            if self.masters or parameter.grad is not None:
-                if not (state := self.state[parameter]):
-                    moments = _fp32_zeros(parameter), _fp32_zeros(parameter)
-                    state.update(step=0, exp_avg=moments[0], exp_avg_sq=moments[1])
-                state["step"] += 1
-                groups[state["step"]].append(parameter)
-        return groups
-
-    def _in_place(self, parameters: Sequence[Any]) -> Operands:
-        states = [self.state[parameter] for parameter in parameters]
-        return Operands(
-            [parameter.data for parameter in parameters],
-            [parameter.grad.contiguous() for parameter in parameters],
-            [state["exp_avg"] for state in states],
-            [state["exp_avg_sq"] for state in states],
-        )
+    def _find_cohorts(self) -> Iterator[_Cohort]:
+        """Of the parameters that take this step."""
+        groups: dict[int, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
+        for x in self.used:
+            if self.masters or x.grad is not None:
+                if not (state := self.state[x]):
+                    state.update(step=0, exp_avg=_fp32_zeros(x), exp_avg_sq=_fp32_zeros(x))
+                wide, narrow = groups[state["step"]]
+                is_wide = not self.masters and x.dtype is torch.float32 and x.is_contiguous()
+                (wide if is_wide else narrow).append(x)
+        for wide, narrow in groups.values():
+            chunks = self._cut(narrow) if narrow else []
+            yield _Cohort([self.state[x] for x in (*wide, *narrow)], wide, chunks)
 
     def _cut(self, parameters: Sequence[Tensor]) -> list[Chunk]:
         if not self._buffers:
@@ -127,7 +138,7 @@ class Adam(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.state.clear()
-        self._chunks = {}
+        self._situation, self._cohorts = None, []
         settings, states = read_state(state_dict, self.parameters, self.used)
         self.param_groups[0].update(settings)
         for parameter, (step, *moments) in states.items():

@@ -79,7 +79,8 @@ class Chunk:
         masters: Mapping[Tensor, Tensor],
         buffers: Sequence[Tensor],
     ) -> None:
-        self._pieces, self._has_masters = pieces, bool(masters)
+        self._has_masters = bool(masters)
+        self._sources = [(piece.parameter, piece.rows) for piece in pieces]
         self._operands = Operands(
             [x.of(masters[x.parameter]) if masters else x.within(buffers[1]) for x in pieces],
             [x.within(buffers[0]) for x in pieces],
@@ -88,19 +89,20 @@ class Chunk:
         )
 
     def update(self, kernel: Kernel, step: Step) -> None:
-        operands, wide, narrow, absent = self._operands, [], [], []
-        for piece, view in zip(self._pieces, operands.gradients, strict=True):
-            if (gradient := piece.parameter.grad) is None:
+        operands, wide, narrow, absent, own = self._operands, [], [], [], []
+        for (parameter, rows), view in zip(self._sources, operands.gradients, strict=True):
+            # Read anew, since quant-noise gives a parameter other memory in each pass.
+            weight, gradient = parameter.data, parameter.grad
+            own.append(weight if rows is None else weight[rows])
+            if gradient is None:
                 absent.append(view)
             else:
                 wide.append(view)
-                narrow.append(piece.of(gradient))
+                narrow.append(gradient if rows is None else gradient[rows])
         if absent:
             torch._foreach_zero_(absent)
         if wide:
             torch._foreach_copy_(wide, narrow)
-        # Read anew, since quant-noise gives a parameter other memory in each pass.
-        own = [piece.of(piece.parameter.data) for piece in self._pieces]
         if not self._has_masters:
             torch._foreach_copy_(operands.weights, own)
         kernel(operands, step)

@@ -51,6 +51,7 @@ class TokenCriterion(Tokens):
         # The cross-entropy has a closed form and kernels, so it never goes through the method.
         own = type(self).token_loss is not TokenCriterion.token_loss
         logits = None if cfg.z_loss or own else False
+        self._reports_accuracy, self._as_kl = cfg.report_accuracy, cfg.subtract_target_entropy
         self.head_options.update(ignore_prefix_size=cfg.ignore_prefix_size, logits=logits)
         self.loss_options.update(
             label_smoothing=cfg.label_smoothing,
@@ -65,7 +66,7 @@ class TokenCriterion(Tokens):
 
     def run(self, plan: Plan) -> Batch:
         batch = super().run(plan)
-        if self.cfg.z_loss and batch.heads[0].weight is LOG_PROBS:
+        if self.loss_options["z_loss"] and batch.heads[0].weight is LOG_PROBS:
             raise ValueError(
                 "--z-loss needs a model whose probabilities are a softmax; this one normalises in "
                 "its own way, so set --z-loss 0"
@@ -74,11 +75,12 @@ class TokenCriterion(Tokens):
 
     def stock_log(self, batch: Batch, result: ObjectiveOutput) -> Values:
         cfg, head, plan, loss = self.cfg, batch.heads[0], batch.plan, result.loss
-        ntokens = head.ntokens if cfg.ignore_prefix_size else batch.sample["ntokens"]
+        has_prefix = self.head_options["ignore_prefix_size"]
+        ntokens = head.ntokens if has_prefix else batch.sample["ntokens"]
         values = nll_loss(batch, result, ntokens)
-        if cfg.report_accuracy:
+        if self._reports_accuracy:
             values.update(n_correct=result.correct, total=result.count * plan.scored_views)
-        if cfg.subtract_target_entropy:
+        if self._as_kl:
             kept = result.weight_by_position()
             share = plan.likelihood_share * plan.scored_views
             entropy = share * _target_entropy(cfg, head.vocab_size)

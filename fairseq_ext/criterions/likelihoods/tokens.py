@@ -64,6 +64,8 @@ class Tokens(Likelihood):
         check_vocabulary(task)
         super().__init__(cfg, task)
         self.sentence_avg = bool(getattr(cfg, "sentence_avg", False))
+        # Each read of a config takes as long as a dozen launches.
+        self._drop_worst = cfg.drop_worst_ratio, cfg.drop_worst_after
         self.head_options: dict[str, Any] = {"logits": False}
         self.loss_options: dict[str, Any] = {
             "ignore_index": self.padding_idx,
@@ -89,8 +91,8 @@ class Tokens(Likelihood):
 
     def score(self, batch: Batch, losses: Mapping[str, FusedLoss], weight: float) -> Values:
         head, plan, sentences = batch.heads[0], batch.plan, len(batch.sample["target"])
-        started = batch.model.training and self.step.num_updates > self.cfg.drop_worst_after
-        ratio = self.cfg.drop_worst_ratio if started else 0
+        ratio, after = self._drop_worst
+        ratio = ratio if batch.model.training and self.step.num_updates > after else 0
         share = weight * plan.likelihood_share
         result, totals = batch.score(losses, share, drop_worst_ratio=ratio, **self.loss_options)
         size: float = sentences if self.sentence_avg else head.ntokens
@@ -107,7 +109,7 @@ class Tokens(Likelihood):
         return {**values, **self.stock_log(batch, result)}
 
     def stock_log(self, batch: Batch, result: ObjectiveOutput) -> Values:
-        differs = self.sentence_avg or self.terms or self.data_flags or self.cfg.drop_worst_ratio
+        differs = self.sentence_avg or self.terms or self.data_flags or self._drop_worst[0]
         return nll_loss(batch, result, batch.sample["ntokens"]) if differs else {}
 
     def compute_unreduced(self, model: Model, sample: Sample) -> Values:

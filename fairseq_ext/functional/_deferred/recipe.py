@@ -13,12 +13,17 @@ from torch import Tensor
 from .._engine import without_autocast
 from .normalizer import Normalizer
 
+_KEEP_CONTIGUOUS = (None, torch.preserve_format, torch.contiguous_format)
+
 
 def layout(like: Any, dtype: torch.dtype | None = None, **how: Any) -> Tensor:
     """A tensor with no values, of a shape or like another. No profiler is to count it."""
     with torch._C._DisableTorchDispatch():
         if isinstance(like, Tensor):
-            return torch.empty_like(like, dtype=dtype, **how)
+            # torch works other strides out in Python, which takes a while.
+            if not (like.is_contiguous() and how.get("memory_format") in _KEEP_CONTIGUOUS):
+                return torch.empty_like(like, dtype=dtype, **how)
+            like, dtype = like.shape, dtype or like.dtype
         return torch.empty(tuple(like), dtype=dtype, device="meta")
 
 

@@ -21,7 +21,10 @@ def without_autocast(device: torch.device) -> Any:
 
 
 def is_last_backward(ctx: Any) -> bool:
-    """Whether the graph is not retained. If so, the node's saved tensors are freed now."""
+    """Whether the graph is not retained. Ask when the node's saved tensors have been read."""
+    if keeps_graph := getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", None):
+        return not keeps_graph()
+    # torch 2.4 tells only by freeing them.
     ctx.maybe_clear_saved_tensors()
     try:
         _ = ctx._raw_saved_tensors
