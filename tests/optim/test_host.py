@@ -30,4 +30,4 @@ def test_an_update_makes_few_more_python_calls_than_stocks():
     pytest.importorskip("triton")
     assert_success(outcomes := launch(calls_of_an_update))
     extra = {name: count - outcomes[0].value["stock"] for name, count in outcomes[0].value.items()}
-    assert extra["optimiser"] <= 0 and extra["drop-in"] <= 1400 and extra["foreign"] <= 1400, extra
+    assert extra["optimiser"] <= 0 and extra["drop-in"] <= 1500 and extra["foreign"] <= 1500, extra

@@ -149,8 +149,9 @@ def _patch_tensors():
             args = (CUDA, *args[1:])
         if isinstance(kwargs.get("device"), int):
             kwargs["device"] = CUDA
-        device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
-        tensor = to(tensor, dtype or tensor.dtype, copy=copy)
+        device, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
+        layout = layout or torch.preserve_format
+        tensor = to(tensor, dtype or tensor.dtype, copy=copy, memory_format=layout)
         return tensor if device is None else _moved(tensor, _device(device), non_blocking)
 
     def numpy_of_host(tensor, **options):
