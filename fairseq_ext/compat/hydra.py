@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import importlib
 import sys
 from types import ModuleType
@@ -91,7 +92,23 @@ def load_plugins_by_import(module: ModuleType) -> bool:
     return True
 
 
+def write_help_out(module: ModuleType) -> bool:
+    """Hydra 1.3 gives argparse an object for one help text, which Python 3.14 refuses."""
+    if sys.version_info < (3, 14) or not source_has(module, "LazyCompletionHelp"):
+        return False
+
+    class ArgumentParser(argparse.ArgumentParser):
+        def add_argument(self, *args: Any, **options: Any) -> Any:
+            if options.get("help") is not None:
+                options["help"] = str(options["help"])
+            return super().add_argument(*args, **options)
+
+    vars(module)["argparse"] = Overlay(argparse, ArgumentParser=ArgumentParser)
+    return True
+
+
 REPAIRS = (
+    Repair("hydra-help", ("hydra._internal.utils",), write_help_out),
     Repair("hydra-plugins", ("hydra.core.plugins",), load_plugins_by_import),
     Repair("hydra-errors", ("hydra._internal.utils",), show_real_error),
     Repair("hydra-legacy-models", BASE_LAYERS_MODULES, default_base_layers),

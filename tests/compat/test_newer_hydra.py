@@ -5,6 +5,7 @@ import pickle
 import sys
 import warnings
 from pathlib import Path
+from unittest.mock import patch
 
 import hydra
 import pytest
@@ -65,3 +66,17 @@ def convert_inside_a_program():
 def test_a_program_with_its_own_hydra_can_use_fairseq(off, expected):
     (outcome,) = launch(convert_inside_a_program, env={SWITCH: off})
     assert outcome.value == expected, outcome.output
+
+
+def parse_as_python_3_14():
+    from fairseq_ext.compat.hydra import REPAIRS
+
+    (repair,) = (repair for repair in REPAIRS if repair.name == "hydra-help")
+    module = sys.modules[repair.modules[0]]
+    with patch.object(sys, "version_info", (3, 14)):
+        repair.apply(module)
+    return {type(action.help) for action in module.get_args_parser()._actions}
+
+
+def test_every_help_is_text_as_python_3_14_demands():
+    assert launch(parse_as_python_3_14)[0].value <= {str, type(None)}
