@@ -19,7 +19,7 @@ _is_strict = ContextVar("is_strict", default=True)
 def _quiet() -> Iterator[None]:
     """Hydra tells a program's authors to move on from 1.0, which fairseq's users cannot do."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=r"(?s).*hydra\.cc/docs/(1\.\d/)?upgrades")
+        warnings.filterwarnings("ignore", message=r"(?s).*hydra\.cc/docs/\S*upgrades")
         yield
 
 
