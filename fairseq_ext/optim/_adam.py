@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ._chunks import CPU_CHUNK, Chunk, buffer_size, cut
+from ._chunks import CPU_CHUNK, Chunk, buffer_size, cut, lent_memory
 from ._kernel import Kernel, Operands, Step, kernel_for
 from ._stored import read_state, write_state
 
@@ -106,9 +106,11 @@ class Adam(torch.optim.Optimizer):
         scale, self.factor = scale.float().reshape(()), 1.0
         situation = [] if self.masters else [(x.grad is None, x.is_contiguous()) for x in self.used]
         if situation != self._situation:
+            self._buffers = []
             self._cohorts, self._situation = list(self._find_cohorts()), situation
-        for cohort in self._cohorts:
-            cohort.update(kernel_for(device), self.param_groups[0], scale)
+        with lent_memory(self._buffers):
+            for cohort in self._cohorts:
+                cohort.update(kernel_for(device), self.param_groups[0], scale)
         return loss
 
     def _find_cohorts(self) -> Iterator[_Cohort]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -40,6 +41,19 @@ def buffer_size(parameters: Sequence[Tensor]) -> int:
     most = CPU_CHUNK if parameters[0].device.type == "cpu" else _GPU_CHUNK
     share = -(-sum(parameter.numel() for parameter in parameters) // _FEWEST_CHUNKS)
     return max(min(most, share), *map(_row_size, parameters))
+
+
+@contextmanager
+def lent_memory(buffers: Sequence[Tensor]) -> Iterator[None]:
+    """Between steps the buffers and their views have none, so they add nothing to a pass's peak."""
+    for buffer in buffers:
+        if not buffer.untyped_storage().nbytes():
+            buffer.untyped_storage().resize_(buffer.nbytes)
+    try:
+        yield
+    finally:
+        for buffer in buffers:
+            buffer.untyped_storage().resize_(0)
 
 
 def _spans(parameter: Tensor, size: int) -> Sequence[slice | None]:

@@ -156,11 +156,12 @@ def test_no_tensor_is_of_the_models_size(data, precision, monkeypatch):
     monkeypatch.setattr(_chunks, "CPU_CHUNK", 1000)
     trainer = trainer_for(data, "fused_adam", PRECISIONS[precision], nn.Linear(100, 100))
     update(trainer, 1)
-    optimizer, made = trainer.optimizer, []
+    optimizer = trainer.optimizer
     with Operations() as operations:
         optimizer.clip_grad_norm(1), optimizer.step()
-    made += [x.numel() for x in optimizer.optimizer._buffers]
-    assert max(made) <= 1000 and operations.largest <= 10_000
+    buffers = optimizer.optimizer._buffers
+    assert max(x.numel() for x in buffers) <= 1000 and operations.largest <= 10_000
+    assert not any(x.untyped_storage().nbytes() for x in buffers)
     assert all(x.grad is None for x in getattr(optimizer, "fp32_params", ()))
 
 
