@@ -148,7 +148,7 @@ def is_checkpointed(module: Any) -> bool:
 
 def stored_config(settings: dict[str, Any]) -> Any:
     """As a checkpoint must hold it. Early in 2021, that could not be a plain dict."""
-    from omegaconf import OmegaConf
+    from fairseq.dataclass.utils import OmegaConf
 
     load = importlib.import_module("fairseq.checkpoint_utils").load_checkpoint_to_cpu
     return settings if source_has(load, "OmegaConf.create") else OmegaConf.create(settings)

@@ -116,7 +116,7 @@ def take_encoder_of_fine_tuned(module: ModuleType) -> bool:
         model = state["cfg"].model
         if model.w2v_args is None:
             return {**load_encoder(model.w2v_path, overrides), "model": own}
-        from omegaconf import OmegaConf
+        from fairseq.dataclass.utils import OmegaConf
 
         cfg = model.w2v_args
         if OmegaConf.is_config(cfg):
