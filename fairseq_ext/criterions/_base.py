@@ -22,7 +22,7 @@ from ..adapters.generation import (
     with_targets,
 )
 from ..adapters.heads import CtcHead, CtcReader, Head, HeadOptions, HeadReader, encoder_ctc_head
-from ..adapters.model import inside_forward, uncompiled, unwrap, weights
+from ..adapters.model import direct_gelu, inside_forward, uncompiled, unwrap, weights
 from ..adapters.protocols import Model, Sample, Task
 from ..adapters.speech import SpeechReader
 from ..adapters.trainer import Step, TrainerHooks, num_updates
@@ -374,7 +374,9 @@ class Criterion(FairseqCriterion):
         values, hooks = _batch_sizes(sample), self._hooks
 
         def compute_loss(unwrapped: Model) -> Tensor:
-            values.update((self.compute if reduce else self.compute_unreduced)(unwrapped, sample))
+            compute = self.compute if reduce else self.compute_unreduced
+            with direct_gelu(unwrapped):
+                values.update(compute(unwrapped, sample))
             if "loss" not in values or "sample_size" not in values:
                 raise ValueError(
                     f"{type(self).__name__}.compute must return 'loss' and 'sample_size', "

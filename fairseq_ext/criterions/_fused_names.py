@@ -12,7 +12,7 @@ from hydra.core.config_store import ConfigStore
 from torch import nn
 
 from ..adapters.heads import NO_PROJECTION, HeadFinder, HeadReport
-from ..adapters.model import inside_forward, replaced, unwrap
+from ..adapters.model import direct_gelu, inside_forward, replaced, unwrap
 from ..adapters.speech import HubertHeads
 from ..compat.presets import CRITERIONS, PREFIX
 from ._base import Criterion
@@ -55,7 +55,11 @@ class _Deferring:
         model = unwrap(model)
         self._threads.add(get_ident())
         try:
-            with self._speech.lean(model) as is_speech, self._finder.deferring(model) as deferrals:
+            with (
+                direct_gelu(model),
+                self._speech.lean(model) as is_speech,
+                self._finder.deferring(model) as deferrals,
+            ):
                 result = call()
         finally:
             self._threads.remove(get_ident())

@@ -1,6 +1,7 @@
 """fairseq's models and tasks: their wrappers, their checkpoints, and the teacher."""
 
 # ruff: noqa: F401
+from .activations import direct_gelu
 from .checkpoints import Trained, read_checkpoint, read_raw
 from .classes import class_names
 from .fingerprints import KEY, PROGRESS, changed_dictionaries, fingerprints
