@@ -1,6 +1,6 @@
-"""Are the fused heads right and fast on this GPU? Writes Markdown tables to paste into a report.
+"""Are whole updates and the fused heads right and fast on this GPU? Writes Markdown tables.
 
-It needs torch, numpy and Triton. Training also needs fairseq, or `make offline-bundle`.
+It needs torch, numpy and Triton. Updates and training also need fairseq, or `make offline-bundle`.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import importlib
 import itertools
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +18,7 @@ import torch
 
 from benchmarks import ctc
 from benchmarks.contenders import HEADS, Problem
-from benchmarks.gpu_check import parity, timing, training
+from benchmarks.gpu_check import parity, timing, training, updates
 from benchmarks.gpu_check.report import Report
 from benchmarks.peers import installed_peers
 from fairseq_ext.functional import triton_obstacle
@@ -32,6 +33,7 @@ def _parse(words: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--dim", type=int, default=2304)
     parser.add_argument("--vocab", type=int, default=256000)
     parser.add_argument("--output", type=Path, default=Path("runs/gpu-check"), help="a folder")
+    parser.add_argument("--no-updates", action="store_true", help="time no whole updates")
     parser.add_argument("--no-training", action="store_true", help="run no fairseq-train")
     parser.add_argument("--no-peers", action="store_true", help="measure only ours and stock")
     parser.add_argument(
@@ -61,6 +63,11 @@ def main(words: Sequence[str] | None = None) -> None:
     report, triton = Report(args.output, _SECONDS), importlib.import_module("triton")
     hardware = "A rehearsal on the CPU" if args.rehearse else torch.cuda.get_device_name()
     report.write(f"## {hardware}, torch {torch.__version__}, Triton {triton.__version__}")
+    cleanup = ExitStack()
+    needs_fairseq = not (args.no_updates and args.no_training)
+    scratch = cleanup.enter_context(training.folder_with_fairseq(report)) if needs_fairseq else None
+    if scratch and not args.no_updates:
+        updates.of_recipes(report, scratch, device)
     parity.heads(report, odd, dtypes)
     parity.large_offsets(report, tall)
     parity.tiled_ctc(report, classes, frames, device)
@@ -82,8 +89,10 @@ def main(words: Sequence[str] | None = None) -> None:
     for problem in (usual, large):
         race.tile_sizes("cross-entropy", problem)
 
-    if not args.no_training:
-        training.beside_stock(report, training.REHEARSAL if args.rehearse else training.FULL)
+    if scratch and not args.no_training:
+        scale = training.REHEARSAL if args.rehearse else training.FULL
+        training.beside_stock(report, scratch, scale)
+    cleanup.close()
     # Last, since they compile and tune for as long as they like.
     if not args.no_peers:
         peers, absent = installed_peers()

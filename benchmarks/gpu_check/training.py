@@ -8,7 +8,8 @@ import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
@@ -20,7 +21,7 @@ from benchmarks.report import OURS, table
 from examples.commands import USER_DIR, arguments, read_records
 
 # Dropout and half precision make two runs part by a few thousandths.
-_TOLERANCE = 0.02
+TOLERANCE = 0.02
 _COMMON = (
     "--fp16 --fp16-init-scale 1 --optimizer adam --lr 1e-4 --clip-norm 1 --log-format json "
     "--valid-subset train --disable-validation --no-epoch-checkpoints --no-save-optimizer-state "
@@ -99,8 +100,22 @@ def _jobs(scale: Scale) -> dict[str, Job]:
     }
 
 
-def _train(data: Path, log: Path, key: str, *flags: object) -> Run:
-    command = [sys.executable, "-m", "benchmarks.gpu_check.train", *arguments(data, *flags)]
+@contextmanager
+def folder_with_fairseq(report: Report) -> Iterator[Path | None]:
+    """For `run_module`. It holds the bundle's wheels, if there are any."""
+    with TemporaryDirectory() as scratch:
+        if bundle.unpack(Path(scratch, "wheels")) or importlib.util.find_spec("fairseq"):
+            yield Path(scratch)
+            return
+    report.write(
+        f"No updates or training runs: fairseq is not installed, and {bundle.FOLDER} has no "
+        "wheels. `make offline-bundle` gathers them, on a machine with a network."
+    )
+    yield None
+
+
+def run_module(name: str, words: Sequence[str], data: Path, log: Path) -> str:
+    command = [sys.executable, "-m", f"benchmarks.gpu_check.{name}", *words]
     path = [str(data / "wheels"), str(bundle.ROOT), os.environ.get("PYTHONPATH", "")]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, path))}
     with log.open("w") as file:
@@ -108,6 +123,11 @@ def _train(data: Path, log: Path, key: str, *flags: object) -> Run:
     output = log.read_text(encoding="utf-8", errors="replace")
     if done.returncode:
         raise RuntimeError(f"see {log}: {output.strip().splitlines()[-1:]}")
+    return output
+
+
+def _train(data: Path, log: Path, key: str, *flags: object) -> Run:
+    output = run_module("train", arguments(data, *flags), data, log)
     records = read_records(output, "train_inner")
     peak = int(re.findall(r"peak bytes: (\d+)", output)[-1])
     # The speed is the last stretch's, when everything is compiled.
@@ -119,6 +139,7 @@ def _compare(report: Report, data: Path, scale: Scale, name: str, job: Job) -> N
     length = f"--max-update {scale.updates} --log-interval {scale.updates // 2} {scale.device}"
     stock_flags = f"--criterion {job.stock} " + (f"--save-dir {name}" if job.saves else "--no-save")
     fused = f"--user-dir {shlex.quote(str(USER_DIR))} --no-save --criterion fused_{job.stock}"
+    fused += " --optimizer fused_adam"
     contenders = {"stock": stock_flags, **{x: f"{fused} {own}" for x, own in job.variants.items()}}
     runs = {}
     for label, own in contenders.items():
@@ -129,7 +150,7 @@ def _compare(report: Report, data: Path, scale: Scale, name: str, job: Job) -> N
         return
     rows = []
     for label, run in runs.items():
-        right = abs(run.loss - stock.loss) <= _TOLERANCE * stock.loss
+        right = abs(run.loss - stock.loss) <= TOLERANCE * stock.loss
         verdict = "" if run is stock else f" {report.verdict(f'{name}, {label}', right)}"
         speed = [f"{run.per_second:,.0f}", f"{run.per_second / stock.per_second:.2f}"]
         rows.append([label, f"{run.loss:.3f}{verdict}", *speed, f"{run.megabytes:,.0f}"])
@@ -137,18 +158,8 @@ def _compare(report: Report, data: Path, scale: Scale, name: str, job: Job) -> N
     report.write(table(header, rows))
 
 
-def beside_stock(report: Report, scale: Scale) -> None:
-    with TemporaryDirectory() as scratch:
-        data = Path(scratch)
-        if not (bundle.unpack(data / "wheels") or importlib.util.find_spec("fairseq")):
-            report.write(
-                f"No training runs: fairseq is not installed, and {bundle.FOLDER} has no wheels. "
-                "`make offline-bundle` gathers them, on a machine with a network."
-            )
-            return
-        corpora.write_text(data, scale.words, scale.updates * scale.sentences, length=31)
-        corpora.write_speech(
-            data, min(scale.words, 10000), scale.updates * scale.clips, scale.seconds
-        )
-        for name, job in _jobs(scale).items():
-            _compare(report, data, scale, name, job)
+def beside_stock(report: Report, data: Path, scale: Scale) -> None:
+    corpora.write_text(data, scale.words, scale.updates * scale.sentences, length=31)
+    corpora.write_speech(data, min(scale.words, 10000), scale.updates * scale.clips, scale.seconds)
+    for name, job in _jobs(scale).items():
+        _compare(report, data, scale, name, job)

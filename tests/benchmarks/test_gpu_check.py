@@ -1,3 +1,4 @@
+import json
 import time
 import zipfile
 
@@ -6,8 +7,9 @@ import torch
 
 from benchmarks.contenders import HEADS, Problem
 from benchmarks.gpu_check import __main__ as gpu_check
-from benchmarks.gpu_check import bundle, parity, timing, training
+from benchmarks.gpu_check import bundle, parity, timing, training, updates
 from benchmarks.gpu_check.report import Report
+from benchmarks.recipes import RECIPES
 from benchmarks.report import OURS
 from fairseq_ext.functional._triton import launchers
 from tests.support.commands import NO_CASE
@@ -24,7 +26,7 @@ def report(tmp_path):
 
 @pytest.mark.sampled(NO_CASE)
 def test_the_rehearsal_writes_every_table(tmp_path):
-    flags = ["--rehearse", "--no-peers", "--no-training", "--output", str(tmp_path)]
+    flags = ["--rehearse", "--no-peers", "--no-updates", "--no-training", f"--output={tmp_path}"]
     assert_success(launch(gpu_check.main, flags))
     page = (tmp_path / "report.md").read_text()
     assert page.count(" ok") == 4 * len(HEADS) + 2 and "FAIL" not in page
@@ -34,8 +36,32 @@ def test_the_rehearsal_writes_every_table(tmp_path):
 
 @pytest.mark.sampled("^$")  # it starts fairseq nine times
 def test_each_job_trains_beside_stock(report):
-    training.beside_stock(report, training.REHEARSAL)
+    with training.folder_with_fairseq(report) as scratch:
+        training.beside_stock(report, scratch, training.REHEARSAL)
     assert not report.failures and report.page.read_text().count(" ok") == 5
+
+
+@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.sampled("^$")  # each starts fairseq
+def test_whole_updates_are_timed_with_each_optimiser(report, name):
+    with training.folder_with_fairseq(report) as scratch:
+        updates.of_recipes(report, scratch, "cpu", [name])
+    assert not report.failures and report.page.read_text().count(" ok") == 3
+
+
+def test_the_updates_that_were_timed_before_a_crash_are_judged(report, monkeypatch, tmp_path):
+    def crash(_, __, ___, log):
+        runs = {"stock": (10, 4), "right": (10.1, 2), "wrong": (10.5, 1)}
+        lines = [[x, {"loss": a, "seconds": [b, b], "peak": 2**30}] for x, (a, b) in runs.items()]
+        log.write_text("".join(f"timed: {json.dumps(x)}\n" for x in [*lines, ["large", {}]]))
+        raise RuntimeError("it died")
+
+    monkeypatch.setattr(updates, "run_module", crash)
+    updates.of_recipes(report, tmp_path, "cuda", ["GPT"])
+    assert report.failures == ["whole updates of GPT", "GPT, wrong"]
+    page = report.page.read_text()
+    assert "| right | 10.100 ok | 2000.0 | 2.00 | 2000.0 | 2.00 | 1.0 |" in page
+    assert "| large | out of memory |" in page
 
 
 def test_a_loss_that_leaves_stocks_fails(report, monkeypatch, tmp_path):
