@@ -15,6 +15,7 @@ from benchmarks import (
     deferred,
     heads,
     host,
+    optimizer,
     overhead,
     plot,
     report,
@@ -27,12 +28,15 @@ from benchmarks import (
     terms,
     training,
     transcription,
+    update_counts,
     weighted,
     whole_runs,
 )
 
 # The benchmark, and the data set that it needs.
 BENCHMARKS: dict[str, tuple[Callable[..., str], str | None]] = {
+    "updates": (update_counts.tables, None),
+    "updates-host": (host.by_recipe, None),
     "counts": (counts.tables, None),
     "kernels": (counts.kernels, None),
     "host": (host.one_update, None),
@@ -57,6 +61,7 @@ BENCHMARKS: dict[str, tuple[Callable[..., str], str | None]] = {
     "transcribe": (transcription.by_length, None),
     "hubert": (speech.hubert, None),
     "wav2vec": (speech.wav2vec, None),
+    "optimizer": (optimizer.step, None),
     "words-per-second": (training.words_per_second, "multi30k"),
     "deferred-updates": (deferred.whole_updates, "multi30k"),
     "terms": (training.terms_on_two_ranks, "multi30k"),

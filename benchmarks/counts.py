@@ -143,7 +143,7 @@ def _kernels() -> str:
     return table(["Mix", "The softmax", "The divergences", "The gradient"], rows)
 
 
-def _interpreted(make: Callable[[], str]) -> str:
+def interpreted(make: Callable[[], str]) -> str:
     with (
         patch.dict(os.environ, TRITON_INTERPRET="1"),
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
@@ -152,8 +152,8 @@ def _interpreted(make: Callable[[], str]) -> str:
 
 
 def tables() -> str:
-    return _interpreted(_costs)
+    return interpreted(_costs)
 
 
 def kernels() -> str:
-    return _interpreted(_kernels)
+    return interpreted(_kernels)

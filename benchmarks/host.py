@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from statistics import median, quantiles
 from typing import Any, TypeVar
 from unittest.mock import patch
@@ -91,3 +92,19 @@ def one_update(turns: int = 100) -> str:
         times = [f"{1000 * median(own):.1f}", f"{middle:.2f} ({low:.2f} to {high:.2f})"]
         rows.append([name, f"`{optimizer}`", *times, f"{calls[name, optimizer]:,}"])
     return table(["Criterion", "Optimiser", "CPU ms", "× stock", "Python calls"], rows)
+
+
+def by_recipe(turns: int = 10) -> str:
+    rows = []
+    for name, recipe in RECIPES.items():
+        rows.append([name])
+        with stubbed_launches():
+            how = ((False, "adam"), (True, "fused_adam"))
+            runs = [Updates(recipe.tiny().flags(*own), "--cpu") for own in how]
+            for update_freq in (1, 8):
+                steps = {run: partial(run, update_freq) for run in runs}
+                stock, ours = in_turns(steps, turns * (3 if update_freq == 1 else 1)).values()
+                ratio = median(a / b for a, b in zip(ours, stock, strict=True))
+                times = " → ".join(f"{1000 * median(x):.0f}" for x in (stock, ours))
+                rows[-1] += [times, f"{ratio:.2f}"]
+    return table(["Recipe", "CPU ms", "× stock", "At `--update-freq 8`", "× stock"], rows)

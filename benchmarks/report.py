@@ -25,7 +25,7 @@ def ratio_table(runs: Sequence[Mapping[str, Result]], unit: str = "Seconds") -> 
     """
     factor, rows = {"Seconds": 1, "Milliseconds": 1000}[unit], []
     for name, (_, megabytes) in runs[0].items():
-        memory = [f"{megabytes:,.0f}", f"{megabytes / max(runs[0][OURS].megabytes, 1):.1f}"]
+        memory = [f"{megabytes:,.0f}", f"{max(megabytes, 1) / max(runs[0][OURS].megabytes, 1):.1f}"]
         rows.append([name, *(["", ""] if name.startswith("bare") else memory)])
         for results in runs:
             seconds = results[name].seconds

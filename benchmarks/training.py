@@ -37,9 +37,15 @@ def full_vocabulary(multi30k: Path) -> Path:
     return pipeline.preprocess(read_corpus(multi30k, "de", "en"), WORK / "full")
 
 
+def pairings(stock: str, fused: str) -> dict[str, str]:
+    """Stock, our criterion alone, and with our optimiser: each row's name, and its flags."""
+    pairs = ((stock, "adam"), (fused, "adam"), (fused, "fused_adam"))
+    return {f"`{a}`, `{b}`": f"--criterion {a} --optimizer {b}" for a, b in pairs}
+
+
 def _speeds(data: Path) -> dict[str, float]:
     model = f"{pipeline.transformer()} --max-tokens 2048 --label-smoothing 0.1 --cpu"
-    runs = {name: Updates(data, model, "--criterion", name) for name in (STOCK, FUSED)}
+    runs = {name: Updates(data, model, own) for name, own in pairings(STOCK, FUSED).items()}
     for updates in runs.values():
         updates()
     seconds = dict.fromkeys(runs, 0.0)
@@ -49,12 +55,13 @@ def _speeds(data: Path) -> dict[str, float]:
 
 
 def words_per_second(multi30k: Path) -> str:
-    rows = {name: [f"`{name}`"] for name in (STOCK, FUSED)}
+    rows = {name: [name] for name in pairings(STOCK, FUSED)}
     for speeds in both_ways(_speeds, full_vocabulary(multi30k)):
+        stock, *_ = speeds.values()
         for name, speed in speeds.items():
-            rows[name] += [f"{speed:,.0f}", f"{speed / speeds[STOCK]:.2f}"]
+            rows[name] += [f"{speed:,.0f}", f"{speed / stock:.2f}"]
     header = ["Words per second", "× stock", "Words per second, kept", "× stock"]
-    return table(["Criterion", *header], rows.values())
+    return table(["Criterion and optimiser", *header], rows.values())
 
 
 def fp16_curves(multi30k: Path) -> str:

@@ -9,7 +9,7 @@ from statistics import median
 
 from benchmarks.allocators import both_ways, keeps_freed_memory
 from benchmarks.report import table
-from benchmarks.training import FUSED, STOCK, WORK
+from benchmarks.training import FUSED, STOCK, WORK, pairings
 from benchmarks.usage import usage_of
 from examples.commands import read_records, run
 from examples.translation import pipeline
@@ -19,21 +19,23 @@ _RUN = "--lr 1e-4 --max-update 4 --log-interval 1 --disable-validation --no-save
 
 def _rows(data: Path | None, options: str, smaller: str, stock: str, fused: str) -> list[list[str]]:
     """With freed memory kept, stock needs the flags `smaller` to stay under 8 GB."""
-    speeds: dict[str, list[float]] = {stock: [], fused: []}
+    runs = pairings(stock, fused)
+    speeds: dict[str, list[float]] = {name: [] for name in runs}
+    first, *_ = runs
     peaks = dict.fromkeys(speeds, 0.0)
-    for name in [stock, fused] * 2:
-        flags = f"{options} {smaller * keeps_freed_memory()} --criterion {name} {_RUN}"
+    for name, own in list(runs.items()) * 2:
+        flags = f"{options} {smaller * keeps_freed_memory()} {own} {_RUN}"
         log, usage = usage_of(partial(pipeline.train, data, WORK / "whole-run", flags))
         speeds[name] += [record["wps"] for record in read_records(log, "train_inner")[1:]]
         peaks[name] = max(peaks[name], usage.peak_megabytes)
     return [
         [
-            f"`{name}`",
+            name,
             "kept" if keeps_freed_memory() else "default",
             f"{peaks[name]:,.0f}",
-            f"{peaks[name] / peaks[stock]:.2f}",
+            f"{peaks[name] / peaks[first]:.2f}",
             f"{median(wps):,.0f}",
-            f"{median(wps) / median(speeds[stock]):.2f}",
+            f"{median(wps) / median(speeds[first]):.2f}",
         ]
         for name, wps in speeds.items()
     ]
@@ -41,7 +43,14 @@ def _rows(data: Path | None, options: str, smaller: str, stock: str, fused: str)
 
 def _compare(data: Path | None, options: str, smaller: str, stock: str, fused: str) -> str:
     default, kept = both_ways(_rows, data, options, smaller, stock, fused)
-    header = ["Criterion", "Allocator", "Peak MB", "× stock", "Words per second", "× stock"]
+    header = [
+        "Criterion and optimiser",
+        "Allocator",
+        "Peak MB",
+        "× stock",
+        "Words per second",
+        "× stock",
+    ]
     return table(header, default + kept)
 
 

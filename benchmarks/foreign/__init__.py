@@ -9,16 +9,14 @@ from fairseq.criterions import label_smoothed_cross_entropy as stock
 from fairseq.criterions import register_criterion
 from torch import Tensor
 
-_CONFIG = stock.LabelSmoothedCrossEntropyCriterionConfig
 
-
-@register_criterion("foreign", dataclass=_CONFIG)
+@register_criterion("foreign", dataclass=stock.LabelSmoothedCrossEntropyCriterionConfig)
 class Foreign(stock.LabelSmoothedCrossEntropyCriterion):
     """Stock's code, under a name for which there is no drop-in."""
 
 
 @dataclass
-class PlainR3FConfig(_CONFIG):
+class PlainR3FConfig(stock.LabelSmoothedCrossEntropyCriterionConfig):
     eps: float = 1e-5
     r3f_lambda: float = 1.0
 
