@@ -82,6 +82,7 @@ def register_before_use(module: ModuleType) -> bool:
         settings = {"_name": name} if name is criterion else OmegaConf.to_container(criterion)
         with open_dict(cfg):
             # Renamed, a node of the stock config's class could not be merged into ours.
+            del cfg["criterion"]
             cfg.criterion = None
         add_defaults(cfg)
         _find(name, cfg.get("common"))

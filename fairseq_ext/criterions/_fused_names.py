@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-from collections.abc import Callable
 from functools import cache, partial, update_wrapper
 from threading import get_ident
 from typing import Any
@@ -49,7 +48,7 @@ class _Deferring:
         """A task may call one in place of `forward`, and it may start the backward pass itself."""
         return self._run(model, partial(method, model, *args, **kwargs))
 
-    def _run(self, model: Any, call: Callable[[], Any], must_find: bool = False) -> Any:
+    def _run(self, model: Any, call: Any, must_find: bool = False) -> Any:
         if get_ident() in self._threads or not isinstance(model, nn.Module):
             return call()
         model = unwrap(model)
@@ -66,7 +65,7 @@ class _Deferring:
         heads = self._finder.heads(model, deferrals)
         # Built ones first: a head that is built in one of its passes is not fused.
         for head in sorted(heads, key=lambda head: not head.built_by):
-            self._report.say(model, None, head)
+            self._report.say(model, None, head, getattr(call.func, "__self__", None))
         if must_find and not (heads or is_speech or self._finder.is_pausing(model)):
             self._report.say(model, NO_PROJECTION)
         return result

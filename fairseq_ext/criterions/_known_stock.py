@@ -7,17 +7,18 @@ import sys
 from functools import cache
 from typing import Any
 
-# Of each file of `fairseq/criterions` in the official repository, from February 2021 on.
+# Of each of these modules in the official repository, from February 2021 on.
 _KNOWN: dict[str, str] = {
-    "cross_entropy": "b37e4700a9",
-    "ctc": "41ed611416 634e102572 0409ec1708 890dd7bd45 43e4431b3c",
-    "fairseq_criterion": "0a71956735",
-    "hubert_criterion": "af92f31dde",
-    "label_smoothed_cross_entropy": "40c19a5621 12b8b6f6e0 ac5ed4590d",
-    "label_smoothed_cross_entropy_with_alignment": "ecd07bd309 cd4c6b8278",
-    "label_smoothed_cross_entropy_with_ctc": "ab8c8b31e7",
-    "masked_lm": "20e79efeb4 096d8f2755",
-    "wav2vec_criterion": "fa5718c106 361bb92e87 ac5db46eac d42269f880 b65fee4959",
+    "criterions.cross_entropy": "b37e4700a9",
+    "criterions.ctc": "41ed611416 634e102572 0409ec1708 890dd7bd45 43e4431b3c",
+    "criterions.fairseq_criterion": "0a71956735",
+    "criterions.hubert_criterion": "af92f31dde",
+    "criterions.label_smoothed_cross_entropy": "40c19a5621 12b8b6f6e0 ac5ed4590d",
+    "criterions.label_smoothed_cross_entropy_with_alignment": "ecd07bd309 cd4c6b8278",
+    "criterions.label_smoothed_cross_entropy_with_ctc": "ab8c8b31e7",
+    "criterions.masked_lm": "20e79efeb4 096d8f2755",
+    "criterions.wav2vec_criterion": "fa5718c106 361bb92e87 ac5db46eac d42269f880 b65fee4959",
+    "modules.cross_entropy": "3be69efe81",
 }
 _LAYOUT = (ast.Import, ast.ImportFrom)
 
@@ -64,20 +65,22 @@ def _known_tree(module: Any) -> ast.Module | None:
         tree = ast.parse(inspect.getsource(module))
     except (OSError, TypeError):
         return None
-    known = _KNOWN.get(module.__name__.removeprefix("fairseq.criterions."), "")
+    known = _KNOWN.get(module.__name__.removeprefix("fairseq."), "")
     return tree if fingerprint(tree) in known.split() else None
 
 
+def _is_known(thing: Any) -> bool:
+    """A class or a function, with the module that it comes from."""
+    module = sys.modules.get(getattr(thing, "__module__", ""))
+    if (tree := _known_tree(module)) is None or not _is_as_written(module, tree, module):
+        return False
+    node = next((x for x in ast.walk(tree) if getattr(x, "name", "") == thing.__name__), None)
+    return bool(node) and (not inspect.isclass(thing) or _is_as_written(thing, node, module))
+
+
 def is_known_stock(criterion: type) -> bool:
-    for cls in criterion.__mro__:
-        if cls.__module__.partition(".")[0] in ("torch", "builtins"):
-            continue
-        module = sys.modules.get(cls.__module__)
-        if (tree := _known_tree(module)) is None:
-            return False
-        node = next((x for x in tree.body if getattr(x, "name", "") == cls.__name__), None)
-        if not (
-            node and _is_as_written(cls, node, module) and _is_as_written(module, tree, module)
-        ):
-            return False
-    return True
+    parts = [x for x in criterion.__mro__ if not x.__module__.startswith(("torch.", "builtins"))]
+    # Only `masked_lm` has a part of its loss in another module.
+    if modules := getattr(sys.modules.get(criterion.__module__), "modules", None):
+        parts.append(modules.cross_entropy)
+    return all(map(_is_known, parts))

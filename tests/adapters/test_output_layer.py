@@ -537,6 +537,15 @@ def test_a_head_that_only_later_batches_reach_is_found(data):
     assert kinds == [True, False] + [True] * 14
 
 
+def test_a_second_head_that_the_criterion_makes_in_a_later_batch_is_reported(data, caplog):
+    _, model, criterion, sample = build(data, f"{TRANSFORMER} --criterion fused_unedited")
+    criterion(model, sample)
+    weight, loss = model.decoder.embed_tokens.weight, criterion.compute_loss
+    criterion.compute_loss = lambda *x, **how: (F.linear(weight, weight).exp(), loss(*x, **how))[1]
+    criterion(model, sample), criterion(model, sample)
+    assert caplog.text.count(f"takes the logits path: exp at {__file__}") == 1
+
+
 def test_a_teacher_of_the_users_own_has_its_own_line(data, caplog):
     caplog.set_level(logging.INFO)
     _, model, criterion, sample = build(data, f"{TRANSFORMER} {FUSED}")

@@ -19,6 +19,7 @@ from fairseq.logging.meters import AverageMeter
 
 from fairseq_ext.compat import SWITCH
 from fairseq_ext.compat.presets import CRITERIONS
+from fairseq_ext.criterions._known_stock import is_known_stock
 from fairseq_ext.functional._deferred import weights
 from tests.support import faults
 from tests.support.commands import (
@@ -405,6 +406,15 @@ def test_a_copy_that_has_edited_stocks_criterion_gets_its_own_code(data, tmp_pat
     )
     assert_same_weights(ours.weights, theirs.weights)
     assert FUSED in ours.log and ours.log.count("runs its own code") == (edit != "a comment")
+
+
+def test_an_edit_to_the_function_that_masked_lm_calls_counts_too(monkeypatch):
+    stock, helpers = CRITERION_REGISTRY["masked_lm"], sys.modules["fairseq.modules.cross_entropy"]
+    assert is_known_stock(stock)
+    for owner, name in ((fairseq.modules, "cross_entropy"), (helpers, "_cross_entropy_pytorch")):
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, lambda *_: 0)
+            assert not is_known_stock(stock)
 
 
 def test_every_drop_in_stands_for_a_criterion_that_is_known():

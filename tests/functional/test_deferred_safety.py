@@ -1,6 +1,7 @@
 """Deferred logits beside the rest of torch: no wrong result, no hang, and nothing left behind."""
 
 import gc
+import io
 import threading
 
 import pytest
@@ -61,6 +62,15 @@ def test_a_first_use_in_inference_mode_leaves_the_loss_its_gradient(first):
     ours, plain, logits = intercepted(program)
     torch.testing.assert_close(ours, plain, rtol=1e-5, atol=1e-5)
     assert not is_built(logits)
+
+
+@pytest.mark.parametrize("kept", [lambda x: x, lambda x: x[0, 0].detach().clone()])
+def test_saving_and_printing(kept):
+    (hidden, weight, *_), file = inputs(), io.BytesIO()
+    torch.save(kept(deferred_linear(hidden, weight)), file)
+    expected = kept(F.linear(hidden, weight))
+    torch.testing.assert_close(torch.load(io.BytesIO(file.getvalue()), weights_only=True), expected)
+    assert repr(kept(deferred_linear(hidden, weight)).detach()) == repr(expected.detach())
 
 
 def test_a_complex_view():

@@ -5,7 +5,7 @@ from omegaconf import OmegaConf
 
 from fairseq_ext.compat import SWITCH
 from fairseq_ext.compat.speech import examples_folder
-from tests.support.commands import ROOT, assert_same_weights, run
+from tests.support.commands import NO_CASE, ROOT, assert_same_weights, run
 
 CONFIGS = examples_folder() / "roberta/config"
 TINY = (
@@ -44,6 +44,20 @@ def test_pretraining_whose_criterion_is_a_bare_name(data):
     assert "Could not override" in without("hydra-bare-names", options)
     assert "is fused" in ours.log
     assert_same_weights(ours.weights, stock.weights)
+
+
+@pytest.mark.sampled(NO_CASE)
+def test_a_criterion_that_a_defaults_list_chose_can_be_renamed(data, tmp_path):
+    """Only Hydra 1.0 keeps the first one's class."""
+    preset = OmegaConf.load(ROOT / "fairseq_ext/presets/fused_cross_entropy.yaml")
+    preset.pop("criterion")
+    text = "# @package _group_\ndefaults:\n  - criterion: cross_entropy\n"
+    (tmp_path / "own.yaml").write_text(text + OmegaConf.to_yaml(preset))
+    options = (
+        f"--config-dir {tmp_path} --config-name own criterion._name=fused_cross_entropy "
+        f"task.data={data} optimization.max_update=1 checkpoint.no_save=true common.cpu=true"
+    )
+    assert "head is fused" in run("hydra-train", options).log
 
 
 def test_minimum_risk_and_chrf(data):

@@ -65,6 +65,11 @@ class _Known:
         is_wide = shape[0] >= self.fewest and shape[0] > shape[1] and shape[0] not in self.inner
         return is_wide or shape[0] in self.vocabularies
 
+    def is_sure(self, skipped: Collection[Shape], shape: Shape) -> bool:
+        """No inner layer has this shape."""
+        is_known = self.is_head(skipped, shape) and shape[0] in self.vocabularies
+        return is_known and shape[0] not in self.inner
+
     def learn_sites(self, heads: list[Deferral]) -> None:
         self.searches = max(0, self.searches - 1)
         for site in (head.site for head in heads):
@@ -117,7 +122,8 @@ class HeadFinder:
         known.batches += 1
         skipped = tuple(shape for shape, (end, _) in known.paused.items() if known.batches <= end)
         sites = [Site(module, name) for module, names in known.sites.items() for name in names]
-        return deferring(partial(known.is_head, skipped), None if known.searches else sites)
+        is_head, is_sure = (partial(x, skipped) for x in (known.is_head, known.is_sure))
+        return deferring(is_head, None if known.searches else sites, is_sure)
 
     def is_pausing(self, model: Any) -> bool:
         """Whether a head may have been left alone, since its logits were built in vain."""

@@ -43,29 +43,34 @@ def _culprit(stack: list[tuple[str, int]]) -> str:
 
 
 class HeadReport:
-    """Says once that a head is fused, and once for each cause that it is not."""
+    """Says once that a head is fused, and once more if it later is not."""
 
     def __init__(self) -> None:
-        self._said: dict[str, set[str | None]] = {}
+        self._said: dict[tuple[str, str], bool] = {}
+        """Whether each head was said to be fused."""
         self._names: WeakKeyDictionary[Any, tuple[str, str]] = WeakKeyDictionary()
 
     def _whose(self, model: Any) -> str:
         return "teacher" if is_teacher(model) or not is_trained(model) else "model"
 
-    def _name(self, model: Any, head: Deferral | None) -> tuple[str, str]:
+    def _name(self, model: Any, head: Deferral | None, criterion: Any) -> tuple[str, str]:
         if head is None or head.site is None:
             return self._whose(model), ""
         module = head.site.module
         if module not in self._names:
             names = {part: name for name, part in uncompiled(model).named_modules()}
             whose = self._whose(model) if module in names else "criterion"
+            if module not in names and criterion is not None:
+                names = {part: name for name, part in criterion.named_modules()}
             self._names[module] = whose, names.get(module) or type(module).__name__
         whose, name = self._names[module]
         return whose, name if head.site.method == "forward" else f"{name}.{head.site.method}"
 
-    def say(self, model: Any, obstacle: str | None, head: Deferral | None = None) -> None:
+    def say(
+        self, model: Any, obstacle: str | None, head: Deferral | None = None, criterion: Any = None
+    ) -> None:
         """With no `obstacle`, the head is fused, unless its logits have been or are later built."""
-        name = self._name(model, head)
+        name = self._name(model, head, criterion)
         if head is not None and head.built_by:
             obstacle = obstacle or _cause(head)
         elif head is not None and not obstacle:
@@ -76,13 +81,12 @@ class HeadReport:
         self._log(name, _cause(head))
 
     def _log(self, name: tuple[str, str], obstacle: str | None) -> None:
-        said = self._said.setdefault(" ".join(name), set())
-        if obstacle in said or (said and not obstacle):
+        if name in self._said and not (obstacle and self._said[name]):
             return
         what = f"takes the logits path: {obstacle}" if obstacle else "is fused with the loss"
-        if None in said:
+        if name in self._said:
             what += " after all"
-        said.add(obstacle)
+        self._said[name] = not obstacle
         where = f" ({name[1]})" if name[1] else ""
         level = logging.WARNING if obstacle else logging.INFO
         logger.log(level, f"the {name[0]}'s head {what}{where}")

@@ -33,6 +33,7 @@ _PRODUCTS = {F.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm,
 # Under any mode these leave their fast path, which gives other values at padded positions.
 _MODE_SHY = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 
+IsHead = Callable[[tuple[int, ...]], bool]
 _running = threading.local()
 """`mode` is that of this thread's innermost `deferring`."""
 
@@ -96,9 +97,9 @@ def _is_in_a_function() -> bool:
 
 
 class _Interception(TorchFunctionMode):
-    def __init__(self, is_head: Callable[[tuple[int, ...]], bool], everywhere: bool) -> None:
+    def __init__(self, at_sites: IsHead, elsewhere: IsHead) -> None:
         super().__init__()
-        self.is_head, self.everywhere = is_head, everywhere
+        self.at_sites, self.elsewhere = at_sites, elsewhere
         self.deferrals: list[Deferral] = []
         self.sites: list[Site] = []
         """Those that are running."""
@@ -106,11 +107,12 @@ class _Interception(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _PRODUCTS and len(args) > 1 and (self.sites or self.everywhere):
+        if func in _PRODUCTS and len(args) > 1:
+            is_head = self.at_sites if self.sites else self.elsewhere
             shape = tuple(getattr(args[1], "shape", ()))
-            if func is F.linear and self.is_head(shape):
+            if func is F.linear and is_head(shape):
                 return self._defer(partial(func, *args, **kwargs), *args, **kwargs)
-            if func is not F.linear and not kwargs and self.is_head(shape[::-1]):
+            if func is not F.linear and not kwargs and is_head(shape[::-1]):
                 return self._defer(partial(func, *args), args[0], args[1].T)
         is_guarding = not torch.compiler.is_compiling() and weights.borrowed
         if is_guarding and (written := may_write(func, args, kwargs)):
@@ -119,7 +121,7 @@ class _Interception(TorchFunctionMode):
 
     @not_compiled
     def _defer(self, now: Callable[[], Tensor], hidden: Any, weight: Any, bias: Any = None) -> Any:
-        site = _calling_site() if self.everywhere else self.sites[-1]
+        site = self.sites[-1] if self.sites else _calling_site()
         self.deferrals.append(deferral := Deferral(tuple(weight.shape), site))
         logits = None if _is_in_a_function() else borrowed_linear(hidden, weight, bias)
         if is_deferred(logits):
@@ -189,13 +191,14 @@ def _with_no_mode(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def deferring(
-    is_head: Callable[[tuple[int, ...]], bool], sites: Iterable[Site] | None = None
+    is_head: IsHead, sites: Iterable[Site] | None = None, elsewhere: IsHead = lambda _: False
 ) -> Iterator[list[Deferral]]:
     """Defer each `F.linear` or `matmul` whose weight's shape, `[outputs, inputs]`, is a head's.
 
-    With `sites`, only those inside these methods count, and what runs before them is not watched.
+    With `sites`, nothing before these methods is watched, and outside them `elsewhere` judges.
     """
-    mode, outer = _Interception(is_head, sites is None), getattr(_running, "mode", None)
+    mode = _Interception(is_head, is_head if sites is None else elsewhere)
+    outer = getattr(_running, "mode", None)
     if outer is None:
         settle()
     with ExitStack() as undo:

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+aten = torch.ops.aten
+
 _MODULES = (None, "torch", "torch._tensor", "torch.functional", "torch._C._nn", "torch._C._special")
 # Methods that the dispatcher knows by another name, or that only look at the shape.
 _METHODS = {"float", "double", "half", "bfloat16", "cpu", "cuda", "type", "new", "new_tensor"}
@@ -35,7 +37,8 @@ def is_operator(func: Any) -> bool:
     if isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return str(func).startswith("aten.")
     name, module = name_of(func), getattr(func, "__module__", None)
-    known = name in _METHODS or hasattr(operator if name[:2] == "__" else torch.ops.aten, name)
+    is_dunder = name.startswith("__")
+    known = name in _METHODS or (name in vars(operator) if is_dunder else hasattr(aten, name))
     return module == "torch.nn.functional" or (known and module in _MODULES)
 
 
