@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from fairseq.dataclass import FairseqDataclass
@@ -11,6 +11,7 @@ from ..adapters.batches import BatchLayout
 from ..adapters.corpora import Corpora, is_multilingual, is_round_robin
 from ..adapters.generation import (
     JOININGS,
+    Excerpt,
     Reference,
     References,
     Speller,
@@ -27,6 +28,7 @@ from ..adapters.protocols import Model, Sample, Task
 from ..compat.older import settings_of
 from ..functional import check_choice
 from ..metrics import Bleu, Chrf
+from ..metrics._text import language_of
 from ._flags import choice, flag, read_names, within
 
 METRICS = ("bleu", "chrf")
@@ -80,7 +82,8 @@ def refuse_unreported_metric(cfg: Any, trainer: Any) -> None:
 class Sentences:
     def __init__(self, cfg: Any, task: Task) -> None:
         self._cfg, self._task = cfg, task
-        self._spellers: dict[int, Speller] = {}
+        self._spellers: dict[tuple[int, str], Speller] = {}
+        self._languages: dict[str, str] = {}
         self.references = References(task)
 
     @property
@@ -88,12 +91,32 @@ class Sentences:
         """How many tokens of a target are given, and neither generated nor scored."""
         return max(getattr(self._cfg, "ignore_prefix_size", 0), tag_length(self._task))
 
-    def speller(self, model: Model) -> Speller:
-        dictionary = dictionary_of(model, self._task)
-        if id(dictionary) not in self._spellers:
+    @cached_property
+    def _excerpts(self) -> dict[str, Excerpt]:
+        return self.references.excerpts()
+
+    def _speller(self, dictionary: Any, code: str) -> Speller:
+        """For the targets in one language, or for all of this dictionary's if it has no excerpt."""
+        code = code if code in self._excerpts else ""
+        if (key := (id(dictionary), code)) not in self._spellers:
+            alike = [x for x in self._excerpts.values() if x.dictionary == dictionary]
+            excerpts = [self._excerpts[code]] if code else alike
+            seen = {token for excerpt in excerpts for line in excerpt.lines for token in line}
             joining = getattr(self._cfg, "generation_post_process", "auto")
-            self._spellers[id(dictionary)] = job_speller(self._task, self._cfg, dictionary, joining)
-        return self._spellers[id(dictionary)]
+            self._spellers[key] = job_speller(self._task, self._cfg, dictionary, joining, seen)
+        return self._spellers[key]
+
+    def _speller_for(self, model: Model, reference: Reference) -> Speller:
+        codes = list(self._excerpts)
+        code = codes[0] if len(codes) == 1 else self._code(model, reference)
+        return self._speller(dictionary_of(model, self._task), code)
+
+    def check_spelling(self, model: Model) -> None:
+        """Raises now what the first batch would."""
+        for code, excerpt in self._excerpts.items():
+            self._speller(excerpt.dictionary, code)
+        for part in () if self._excerpts else models_in(model):
+            self._speller(dictionary_of(part, self._task), "")
 
     def _words(self, model: Model, reference: Reference, tokens: list[int]) -> list[int]:
         """Without the prefix, and without the reference's language tags."""
@@ -105,7 +128,7 @@ class Sentences:
 
     def text(self, model: Model, reference: Reference, tokens: list[int]) -> str:
         """Of `tokens`, which the model wrote in place of `reference`."""
-        return self.speller(model)(self._words(model, reference, tokens))
+        return self._speller_for(model, reference)(self._words(model, reference, tokens))
 
     def real_text(self, model: Model, reference: Reference) -> str:
         """With the words that the dictionary lacks."""
@@ -117,10 +140,28 @@ class Sentences:
             return line.text
         unknown = references.unknown_words(line, tokens, dictionary)
         given = tokens[: self.prefix].count(dictionary.unk())
-        return self.speller(model)(self._words(model, reference, tokens), unknown[given:])
+        spell = self._speller_for(model, reference)
+        return spell(self._words(model, reference, tokens), unknown[given:])
 
     def language(self, model: Model, reference: Reference) -> str:
-        """Its code, as the job spells it. Empty if the job does not say."""
+        """Its code, as the job spells it or as the script shows. Empty if neither says."""
+        return self._language(self._code(model, reference))
+
+    def languages(self) -> set[str]:
+        """Of all the targets, as far as they are known before a batch."""
+        return set(map(self._language, {*self.references.languages(), *self._excerpts}))
+
+    def _language(self, code: str) -> str:
+        if code in self._excerpts and code not in self._languages:
+            dictionary, lines = self._excerpts[code]
+            spell = self._speller(dictionary, code)
+            known = {x for line in lines for x in line} - {dictionary.unk()}
+            words = {x for x in known if not tagged_language(dictionary[x])}
+            texts = (spell(x for x in line if x in words) for line in lines)
+            self._languages[code] = language_of(code, texts)
+        return self._languages.get(code, code)
+
+    def _code(self, model: Model, reference: Reference) -> str:
         dictionary, references = dictionary_of(model, self._task), self.references
         for token in (reference.start, reference.tokens[0], reference.tokens[-1]):
             if language := tagged_language(dictionary[token]):
@@ -160,10 +201,9 @@ class GenerationReport:
 
     def before_training(self, trainer: Any) -> None:
         refuse_if_cannot_generate(trainer.get_model(), "--report-generation")
-        for model in models_in(trainer.get_model()):
-            self._sentences.speller(model)
+        self._sentences.check_spelling(trainer.get_model())
         for statistic in self.statistics:
-            statistic._check_languages(self._sentences.references.languages())
+            statistic._check_languages(self._sentences.languages())
         metric = trainer.cfg.checkpoint.best_checkpoint_metric
         keys = [key for x in self.statistics for key in x._log_keys() if not key.startswith("_")]
         if metric not in keys and metric.startswith(tuple(f"{x.name}_" for x in self.statistics)):

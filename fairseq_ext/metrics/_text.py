@@ -21,12 +21,27 @@ _TOKENISERS = {
     **dict.fromkeys(("ja", "jpn", "jp"), "ja-mecab"),
     **dict.fromkeys(("ko", "kor"), "ko-mecab"),
 }
+_HAN = re.compile(r"[\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af]")
+_KANA = re.compile(r"[\u3041-\u3096\u30a1-\u30fa]")
+_WORD = re.compile(r"[^\W\d]+")
 
 
 def _usual_tokeniser(language: str) -> str:
     """Of a code such as `zh`, `zh_CN` or `zho_Hans`, or a file's suffix such as `bpe.zh`."""
     codes = (re.split("[_-]", part)[0] for part in language.lower().split("."))
     return next((_TOKENISERS[code] for code in codes if code in _TOKENISERS), "13a")
+
+
+def language_of(code: str, texts: Iterable[str]) -> str:
+    """`code`, unless it names no tokeniser and `texts` are mostly Chinese or Japanese."""
+    if _usual_tokeniser(code) != "13a":
+        return code
+    text = " ".join(texts)
+    han, kana = len(_HAN.findall(text)), len(_KANA.findall(text))
+    # A character of theirs says about as much as a word of another script.
+    if han + kana <= len(_WORD.findall(_KANA.sub(" ", _HAN.sub(" ", text)))):
+        return code
+    return "ja" if 10 * kana > han else "zh"
 
 
 @dataclass(frozen=True)

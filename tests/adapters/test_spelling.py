@@ -69,16 +69,26 @@ def test_what_a_real_tokeniser_has_split_is_joined(kind):
         ("a b_EOW c_EOW", "ab c"),
         ("it &apos;s well @-@ kn@@ own", "it &apos;s well @-@ known"),
         ("12 7 99", "12 7 99"),
+        ("a￭ b ￭, c ￭-￭ d e ￭ f", "ab, c-d ef"),
+        ("a b▁ c▁", "ab c"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_marks(line, expected):
     assert spelled([line]) == [expected]
 
 
 def test_whole_words_stay_whole_beside_stray_marks():
-    line = " ".join(["▁", "|", "x@@", "##th", "_id", "Ġgantija", *(f"w{n}" for n in range(200))])
+    line = " ".join(
+        ["▁", "|", "@@@", "￭", "##th", "_id", "Ġgantija", *(f"w{n}" for n in range(200))]
+    )
     assert spelled([line]) == [line]
+
+
+@pytest.mark.parametrize("mark", ["@@", "￭"])
+def test_one_split_word_among_many_is_joined(mark):
+    whole = " ".join(f"w{n}" for n in range(200))
+    assert spelled([f"{whole} play{mark} ing"]) == [f"{whole} playing"]
 
 
 def test_a_word_that_is_lost_matches_nothing():

@@ -84,9 +84,38 @@ def test_references_have_the_words_that_the_dictionary_lacks(corpus, caplog, pla
     assert caplog.text.count("23.81% of the tokens of") == (place == "changed")
 
 
-def test_the_target_language_chooses_the_tokeniser(corpus):
-    data = corpus({"zh_CN": CHINESE})
-    found = scores_of_copying(data, f"{TRANSFORMER} -s src -t zh_CN", 2)
+@pytest.mark.parametrize("impl", ["mmap", "lazy", "raw"])
+def test_the_sources_subwords_in_a_joined_dictionary_do_not_count(corpus, impl):
+    pairs = {"▁der ▁Hund ▁sa ß ▁da the dog s@@ at": "the dog s@@ at", "▁ein ▁Tier a cat": "a cat"}
+    data = corpus({"en": pairs}, f"--dataset-impl {impl}")
+    flags = f"{TRANSFORMER} {FUSED} -s src -t en --dataset-impl {impl}"
+    _, model, criterion, sample = build(data, flags, 2)
+    for training in (True, False):
+        assert sorted(criterion.texts(model.train(training), sample)) == ["a cat", "the dog sat"]
+
+
+def test_each_language_of_one_dictionary_has_its_own_subwords(corpus):
+    texts = {"en": "the dog sat", "de": "▁der ▁Hund ▁sa ß"}
+    data = corpus({code: {text: text} for code, text in texts.items()})
+    flags = f"{MULTILINGUAL['translation_multi_simple_epoch']} {FUSED} {LIMITS}"
+    flags += " --lang-pairs src-en,src-de --langs src,en,de --sampling-method concat"
+    _, model, criterion, sample = build(data, flags, 2)
+    assert sorted(criterion.texts(model, sample)) == ["der Hund saß", "the dog sat"]
+
+
+@pytest.mark.parametrize(
+    ("text", "language"),
+    [("猫 が 座っ た", "ja"), ("用 iPhone 打电话", "zh"), ("he wrote 北京 on it", "tgt")],
+)
+def test_the_script_tells_a_language_that_has_no_code(corpus, text, language):
+    _, model, criterion, sample = build(corpus({"tgt": {text: text}}), f"{TRANSFORMER} {FUSED}", 1)
+    assert criterion.languages(model, sample) == [language]
+
+
+@pytest.mark.parametrize("code", ["zh_CN", "tgt"])
+def test_the_target_language_chooses_the_tokeniser(corpus, code):
+    data = corpus({code: CHINESE})
+    found = scores_of_copying(data, f"{TRANSFORMER} -s src -t {code}", 2)
     assert [found["bleu"], found["chrf"]] == expected(CHINESE, "zh") and found["bleu"] > 50
     assert scores_of_copying(data, f"{TRANSFORMER} --bleu-tokenize 13a", 2)["bleu"] == 0
 

@@ -1,7 +1,7 @@
 """Whole sentences from an encoder-decoder: searched for, sampled, scored and spelled."""
 
 # ruff: noqa: F401
-from .references import References
+from .references import Excerpt, References
 from .sampling import sample_targets
 from .scoring import with_targets
 from .search import best_targets

@@ -11,14 +11,17 @@ from weakref import WeakKeyDictionary
 
 from fairseq.data import AddTargetDataset, ConcatDataset, LanguagePairDataset
 from fairseq.data.audio.speech_to_text_dataset import SpeechToTextDataset
+from fairseq.data.indexed_dataset import IndexedDataset
 
 from ...compat.older import settings_of, speech_target, transcript
 from ..corpora import is_multilingual, pairs_of
 from .originals import original_lines
+from .targets import tagged_language
 
 logger = logging.getLogger(__name__)
 
 _MOST_COUNTED = 10_000
+_LINES_SEEN = 1000
 
 
 class Line(NamedTuple):
@@ -30,13 +33,22 @@ class Line(NamedTuple):
     """From before the dataset's own tokenisers, if it has any."""
     corpus: Any = None
     number: int = 0
+    dictionary: Any = None
+    """The dataset's own, if it has one."""
+
+
+class Excerpt(NamedTuple):
+    """Some targets in one language."""
+
+    dictionary: Any
+    lines: list[list[int]]
 
 
 def _lines_at(dataset: Any, index: int, language: str) -> Iterator[Line]:
     """The targets that a batch would give this id."""
     if isinstance(dataset, LanguagePairDataset):
         if dataset.tgt is not None and index < len(dataset):
-            yield _line_of_text(dataset.tgt, index, language)
+            yield _line_of_text(dataset.tgt, index, language)._replace(dictionary=dataset.tgt_dict)
     elif isinstance(dataset, SpeechToTextDataset):
         if dataset.tgt_texts is not None and index < len(dataset):
             is_raw = dataset.bpe_tokenizer or dataset.pre_tokenizer
@@ -74,6 +86,17 @@ def _line_of_text(corpus: Any, index: int, language: str) -> Line:
     if hasattr(corpus, "lines"):
         return Line(language, corpus.lines[index].split())
     return Line(language, corpus=corpus, number=index)
+
+
+def _tokens_of(line: Line, dictionary: Any) -> list[int]:
+    if line.words is not None:
+        return [dictionary.index(word) for word in line.words]
+    if not isinstance(line.corpus, IndexedDataset):
+        return line.corpus[line.number].tolist()
+    # A cached corpus has only the lines that were fetched, and workers must not share an open file.
+    own = copy.copy(line.corpus)
+    own.data_file = None
+    return IndexedDataset.__getitem__(own, line.number).tolist()
 
 
 def _within(part: Sequence[int], whole: Sequence[int]) -> bool:
@@ -116,6 +139,17 @@ class References:
                 self._parts[dataset] = pairs_of(task, split, dataset) or {}
             yield from ((x.rpartition("-")[2], part) for x, part in self._parts[dataset].items())
 
+    def excerpts(self) -> dict[str, Excerpt]:
+        """By language, the first targets of each split. Every rank has the same, unlike a batch."""
+        found: dict[str, Excerpt] = {}
+        for language, dataset in self._datasets(training=False):
+            for line in (x for n in range(_LINES_SEEN) for x in _lines_at(dataset, n, language)):
+                dictionary = line.dictionary or self._task.target_dictionary
+                if tokens := _tokens_of(line, dictionary):
+                    code = tagged_language(dictionary[tokens[0]]) or line.language
+                    found.setdefault(code, Excerpt(dictionary, [])).lines.append(tokens)
+        return found
+
     def find(
         self, index: int | None, tokens: list[int], dictionary: Any, training: bool
     ) -> Line | None:
@@ -123,10 +157,7 @@ class References:
         ends = {dictionary.bos(), dictionary.eos(), dictionary.pad()}
         for language, dataset in () if index is None else self._datasets(training):
             for line in _lines_at(dataset, index or 0, language):
-                if line.words is None:
-                    own = line.corpus[line.number].tolist()
-                else:
-                    own = [dictionary.index(word) for word in line.words]
+                own = _tokens_of(line, dictionary)
                 if _within(*([x for x in side if x not in ends] for side in (own, tokens))):
                     return line
         return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,11 @@ _LOWEST_BPE_SIZE = 30_000
 
 def _words(dictionary: Any) -> list[str]:
     return [x for x in dictionary.symbols[dictionary.nspecial :] if not _NO_WORD.fullmatch(x)]
+
+
+def _used(words: list[str], seen: Collection[int], dictionary: Any) -> list[str]:
+    """A joined dictionary has the source's words too. All of them if no target has been seen."""
+    return [word for word in words if dictionary.index(word) in seen] or words
 
 
 def _are_numbers(words: Sequence[str]) -> bool:
@@ -53,10 +58,13 @@ def _numbered_pieces(task: Any, words: Sequence[str]) -> dict[str, str]:
     return {}
 
 
-def job_speller(task: Any, cfg: Any, dictionary: Any, joining: str) -> Speller:
+def job_speller(
+    task: Any, cfg: Any, dictionary: Any, joining: str, seen: Collection[int] = ()
+) -> Speller:
     """With the decoders of `fairseq-generate`: --bpe and --tokenizer, or a speech config's."""
     job = cfg._get_root() if hasattr(cfg, "_get_root") else None
     bpe, words = task.build_bpe(getattr(job, "bpe", None)), _words(dictionary)
+    words = words if _are_numbers(words) else _used(words, seen, dictionary)
     numbered = joining in ("auto", "gpt2") and bpe is None and _are_numbers(words)
     return Speller(
         dictionary,
@@ -64,6 +72,7 @@ def job_speller(task: Any, cfg: Any, dictionary: Any, joining: str) -> Speller:
         bpe=bpe,
         tokenizer=task.build_tokenizer(getattr(job, "tokenizer", None)),
         pieces=_numbered_pieces(task, words) if numbered else None,
+        seen=seen,
     )
 
 
@@ -71,6 +80,7 @@ class Speller:
     """`joining` is one of `JOININGS`. `bpe` and `tokenizer` decode after it.
 
     `pieces` are what the words stand for, if they are the numbers of a byte-level BPE.
+    `seen` are the tokens that targets are known to have.
     """
 
     def __init__(
@@ -81,21 +91,23 @@ class Speller:
         bpe: Any = None,
         tokenizer: Any = None,
         pieces: Mapping[str, str] | None = None,
+        seen: Collection[int] = (),
     ) -> None:
         words = _words(dictionary)
+        used = _used(words, seen, dictionary)
         self._as_they_are = joining == "none" and bpe is None
         if joining == "auto":
-            joining = "none" if bpe else "gpt2" if pieces else usual_joining(words)
+            joining = "none" if bpe else "gpt2" if pieces else usual_joining(used, words)
             how = type(bpe).__name__ if bpe else f"--generation-post-process {joining}"
             logger.info(f"generated subwords are joined by {how}")
-        if tokenizer is None and not _MOSES.isdisjoint(words):
+        if tokenizer is None and not _MOSES.isdisjoint(used):
             logger.info(
                 "the targets were tokenised by Moses, and are scored as your files have them; "
                 "--tokenizer moses scores them detokenised"
             )
         self._dictionary, self._join, self._pieces = dictionary, JOINERS[joining], pieces or {}
         self._bpe, self._tokenizer = bpe, tokenizer
-        self._numbers = _are_numbers(words)
+        self._numbers = _are_numbers(used)
         self._silent = {dictionary.pad(), dictionary.bos(), dictionary.eos()}
 
     def __call__(self, tokens: Iterable[int], unknown: Iterable[str] | None = None) -> str:

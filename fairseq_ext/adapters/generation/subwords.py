@@ -1,9 +1,9 @@
-"""The kinds of subword that a dictionary shows by its marks, and how each is joined."""
+"""The kinds of subword that words show by their marks, and how each is joined."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import groupby
 
@@ -43,20 +43,24 @@ JOINERS: dict[str, Callable[[str], str]] = {
         )
     },
     "bert": lambda text: text.replace(" ##", ""),
+    "opennmt": partial(re.compile(" ?￭ ?").sub, ""),
     "gpt2": _gpt2,
     "bytes": _bytes,
     "</w>": lambda text: text.replace(" ", "").replace("</w>", " ").strip(),
 }
 # Each kind's mark, and the least share of the words that have it. Whole words have some by chance.
 _MARKS = {
-    "sentencepiece": ("▁.*", 0.01),
-    "subword_nmt": (".+@@", 0.01),
+    "sentencepiece": ("▁.*|.*▁", 0.01),
+    "subword_nmt": (".*[^@]@@", 0),
+    "opennmt": ("￭.+|.+￭", 0),
     "gpt2": ("Ġ.*", 0.1),
     "bert": (r"##\w+", 0.05),
     "wordpiece": ("_.*", 0.25),
     "_EOW": (".*_EOW", 0.01),
     "</w>": (".*</w>", 0.01),
 }
+# These mark only the words that they split, so a text may show none of their marks.
+_MARK_SPLITS = ("subword_nmt", "opennmt", "bert")
 
 
 def _are_bytes(words: Sequence[str]) -> bool:
@@ -69,17 +73,26 @@ def _are_bytes(words: Sequence[str]) -> bool:
     return continues and not any(map(_NOT_UTF8.search, pieces))
 
 
-def usual_joining(words: Sequence[str]) -> str:
-    """The key of `JOINERS` that suits a dictionary's words."""
+def _marked(words: Sequence[str], kinds: Iterable[str]) -> dict[str, int]:
+    """How many words have each kind's mark, if enough do."""
     long, found = sum(len(word) > 1 for word in words), {}
-    for name, (mark, share) in _MARKS.items():
+    for name in kinds:
+        mark, share = _MARKS[name]
         count = sum(map(bool, map(re.compile(mark).fullmatch, words)))
         if count and count >= share * long:
             found[name] = count
-    if "|" in words and not long and "sentencepiece" not in found and "gpt2" not in found:
+    return found
+
+
+def usual_joining(used: Sequence[str], words: Sequence[str]) -> str:
+    """The key of `JOINERS` for targets that have `used` these of a dictionary's `words`."""
+    found = _marked(used, _MARKS)
+    if not found and "|" in used and all(len(word) == 1 for word in used):
         return "letter"
+    found = found or _marked(words, _MARK_SPLITS)
     joining = max(found, key=found.__getitem__, default="none")
-    return "bytes" if joining == "sentencepiece" and _are_bytes(words) else joining
+    are_bytes = joining == "sentencepiece" and (_are_bytes(used) or _are_bytes(words))
+    return "bytes" if are_bytes else joining
 
 
 def without_byte_pieces(pieces: Sequence[str]) -> list[str]:
