@@ -128,6 +128,16 @@ def test_a_function_that_compares_rows_is_refused(name):
         linear_loss(lambda z, y: COMPARING[name](cross_entropy(z, y), y), hidden, weight, target)
 
 
+@pytest.mark.parametrize("shift", [1, -1, 3, 6])
+@pytest.mark.parametrize("rows", [16, 200])
+def test_a_function_that_compares_targets_is_refused_though_none_repeats(rows, shift):
+    def repeated(logits, target):
+        return cross_entropy(logits, target) * (1 + (target == target.roll(shift)))
+
+    with pytest.raises(ValueError, match="compares rows"):
+        linear_loss(lambda z, y: repeated(z, y), torch.randn(rows, 200), None, torch.arange(rows))
+
+
 @pytest.mark.parametrize("classes", [7, 19, 20, 21])
 def test_a_function_may_rank_as_many_classes_as_there_are_rows(classes):
     logits, calls, state = torch.randn(20, classes), [], torch.get_rng_state()

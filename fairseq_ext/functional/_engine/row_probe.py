@@ -95,13 +95,19 @@ def compares_rows(
         raise failure
 
     # With the shapes unchanged, a row's arithmetic is too, so the least difference counts.
-    for lead, third in product((0, 30, -30), range(3)):
+    # A loss may ask if a neighbour's target is lower, or is the end of a sentence.
+    kinds = ((0, classes.argmin()[None]), (30, rows[:1]), (-30, classes.argmax()[None]))
+    for (lead, place), third in product(kinds, range(3)):
         # The others are unsure, right or wrong, which moves any threshold that they share.
-        others, places = logits.flip(1, 2) / 10, rows[:1].repeat(count)
-        others[:, :, classes[:1]] += lead
+        others, places = logits.flip(1, 2) / 10, place.repeat(count)
+        others[:, :, classes[place]] += lead
         kept = slice(third, None, 3)
         others[:, kept], places[kept] = logits[:, kept], rows[kept]
         if _differ(results[0][kept], losses(others, places)[kept], 1e-5):
+            return True
+    # Targets seldom repeat, so each of a few rows is tried among others that all have its own.
+    for row in (*range(0, count - 1, count // 4), count - 1):
+        if _differ(results[0][row], losses(logits, rows[row].repeat(count))[row], 1e-5):
             return True
     # A loss may also depend on how many rows there are, or on its place among them.
     last = losses(logits[:, -2:], rows[-2:])
