@@ -25,7 +25,7 @@ from ._chosen_terms import (
     needs_one_pass,
     refuse_idle_flags,
 )
-from ._flags import BackendConfig, flag
+from ._flags import BackendConfig, flag, read_names
 from ._sentences import GenerationReport, refuse_unreported_metric, reports_generation
 from ._term import TERMS, Term
 from ._term_weights import TermWeightsConfig
@@ -120,6 +120,8 @@ class Likelihood(Criterion):
         # A user's criterion may read text without saying so.
         if cls.__module__.startswith("fairseq_ext."):
             yield from idle_text_flags(cfg, training)
+            if training and not read_names(cfg.loss_terms):
+                yield "term_gradients_every", "without --loss-terms; name a term, or leave it out"
 
     def _check_flags(self, trainer: Any) -> None:
         refuse_idle_flags(getattr(type(self), "__dataclass"), self.cfg, trainer)

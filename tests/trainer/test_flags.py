@@ -43,6 +43,7 @@ def trainer_of(data, flags, **changes):
         ("running_keys", "loss", {"running_statistics": True}),
         ("running_window", 3, {"running_statistics": True}),
         ("drop_worst_after", 3, {"drop_worst_ratio": 0.1}),
+        ("term_gradients_every", 1, {"loss_terms": "r3f"}),
         ("smooth_over", "all", {"label_smoothing": 0.1}),
         ("generation_beam", 2, {"report_generation": "chrf"}),
         ("generation_lenpen", 0.0, {"report_generation": "chrf"}),
@@ -59,6 +60,23 @@ def test_a_flag_without_its_partner_is_refused(data, flag, value, partner):
     with pytest.raises(ValueError, match=f"--{flag.replace('_', '-')} would do nothing without"):
         trainer_of(data, FUSED, criterion={flag: value})
     trainer_of(data, FUSED, criterion={flag: value, **partner})
+
+
+def test_a_run_may_stop_before_a_flag_takes_effect(data):
+    flags = {"drop_worst_ratio": 0.1, "drop_worst_after": 100}
+    trainer_of(data, FUSED, criterion=flags, optimization={"max_update": 1})
+
+
+@pytest.mark.parametrize("name", ["fused_hubert", "weighted_model_loss", "term"])
+def test_a_log_key_that_the_model_lacks_is_named_once(data, caplog, name):
+    flags = {"fused_hubert": f"{HUBERT} --criterion {name}", "term": f"{FUSED} --loss-terms model"}
+    keys = "\"['features_pen','atn']\"" if name == "fused_hubert" else "atn"
+    flags = flags.get(name, f"{TRANSFORMER} --criterion {name}")
+    _, model, criterion, sample = build(data, f"{flags} --log-keys {keys}")
+    model.get_losses = lambda *_: {"own": next(model.parameters()).sum()}
+    for _ in range(2):
+        criterion(model, sample)
+    assert caplog.text.count("--log-keys names") == caplog.text.count("names 'atn'") == 1
 
 
 def test_scores_need_validation(data):

@@ -143,6 +143,7 @@ def test_the_likelihoods_norm_leaves_the_lower_layers_out(data, recogniser, kind
     update = partial(first_update, data)
     whole = update(f"{flags} --loss-terms inter_ctc --inter-ctc-weight 1")[0]
     mixed = update(f"{flags} --loss-terms inter_ctc --inter-ctc-weight 0.25")[0]
+    flags += " --loss-terms none"
     plain = update(f"{flags} --ctc-weight 0.75" if kind == "joint" else flags)[0]
     share = 1 if kind == "joint" else 0.75
     assert mixed["gnorm_likelihood"] == pytest.approx(share * float(plain["gnorm"]), rel=1e-4)
@@ -165,7 +166,7 @@ def test_the_norms_of_a_models_losses_that_differ_between_ranks(job, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--use-bmuf", "--use-bmuf"),
+        ("--loss-terms none --use-bmuf", "--use-bmuf"),
         ("--loss-terms probe --checkpoint-activations", "a term that has weights"),
     ],
 )
@@ -215,7 +216,8 @@ def test_the_norms_where_a_task_calls_the_criterion_for_each_pair(data, tmp_path
 
 def test_a_checkpointed_batch_norm_is_not_updated_by_the_norms(data):
     def running_mean(every):
-        flags = f"{TRANSFORMER} {FUSED} {TRAINING} --term-gradients-every {every}"
+        flags = f"{TRANSFORMER} {FUSED} {TRAINING} --loss-terms none"
+        flags += f" --term-gradients-every {every}"
         task, model, criterion, sample = build(data, flags)
         model.norm = norm = checkpoint_wrapper(torch.nn.BatchNorm1d(16))
         model.decoder.layers[0].fc2.register_forward_hook(lambda *x: norm(x[2].mT).mT)

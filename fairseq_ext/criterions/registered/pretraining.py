@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...metrics import Mean, Perplexity, Ratio, Statistic
 from .. import Criterion, CriterionConfig, Model, Sample, Task, Values, flag, within
+from ..terms.model import LogKeys
 
 
 def _cross_entropy(logits: Tensor, target: Tensor, reduction: str = "sum") -> Tensor:
@@ -26,6 +27,10 @@ def _correct(logits: Tensor) -> Tensor:
 class Pretraining(Criterion):
     communicates = False
     dynamic_graph = True  # LayerDrop
+
+    def __init__(self, cfg: Any, task: Task) -> None:
+        super().__init__(cfg, task)
+        self._log_keys = LogKeys(cfg.log_keys)
 
     def declare(self, *statistics: Statistic) -> None:
         """For the keys whose names only the model knows."""
@@ -47,7 +52,7 @@ class Pretraining(Criterion):
 
     def logged(self, output: Any, losses: Values) -> Values:
         """`losses` and `--log-keys`, as values."""
-        values = {**{key: output[key] for key in self.cfg.log_keys if key in output}, **losses}
+        values = {**self._log_keys.values(output), **losses}
         self.declare(
             *(
                 Mean(x, bits=True) if x.startswith("loss") else Mean(x, per="batches")

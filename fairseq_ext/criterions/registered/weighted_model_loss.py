@@ -17,9 +17,8 @@ from .. import (
     TermWeightsConfig,
     Values,
     flag,
-    read_names,
 )
-from ..terms.model import ModelLossesConfig, named_outputs, supplied_logs, supplied_losses
+from ..terms.model import LogKeys, ModelLossesConfig, named_outputs, supplied_logs, supplied_losses
 
 
 def _check_switch(name: str, setting: object) -> None:
@@ -48,7 +47,7 @@ class ModelCriterion(Criterion):
         super().__init__(cfg, task)
         self._weights = TermWeights(cfg.loss_weights, cfg.loss_ramps)
         self._weights.check_others()
-        self._log_keys = read_names(cfg.log_keys)
+        self._log_keys = LogKeys(cfg.log_keys)
         if str(cfg.can_sum).lower() == "false":
             vars(self).update(logging_outputs_can_be_summed=lambda: False)  # type: ignore[attr-defined]
 

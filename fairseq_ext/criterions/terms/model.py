@@ -1,12 +1,15 @@
 """The losses that the model supplies itself."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from math import inf
 from typing import Any
 
 from .. import Batch, Model, Plan, Sample, Task, Term, Values, flag, read_names, register_term
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -31,12 +34,31 @@ def supplied_losses(model: Model, sample: Sample, output: Any) -> Mapping[str, A
     return losses
 
 
-def supplied_logs(output: Any, keys: Sequence[str]) -> Values:
-    named = named_outputs(output)
-    return {
-        **{key: named[key] for key in keys if named.get(key) is not None},
-        **named.get("logs", {}),
-    }
+class LogKeys:
+    """--log-keys."""
+
+    def __init__(self, setting: Any) -> None:
+        self._keys, self._checked = read_names(setting), False
+
+    def values(self, output: Any) -> Values:
+        named = named_outputs(output)
+        if not self._checked:
+            self._checked = True
+            self._warn_of_absent([*named, *named.get("logs", {})])
+        return {key: named[key] for key in self._keys if named.get(key) is not None}
+
+    def _warn_of_absent(self, returned: list[Any]) -> None:
+        # Only a warning, because some outputs come in some batches alone.
+        for key in self._keys:
+            if key not in returned:
+                logger.warning(
+                    f"--log-keys names {key!r}, but the model's first batch returned only "
+                    f"{', '.join(map(str, returned)) or 'outputs with no name'}; check its spelling"
+                )
+
+
+def supplied_logs(output: Any, keys: LogKeys) -> Values:
+    return {**keys.values(output), **named_outputs(output).get("logs", {})}
 
 
 @register_term("model", dataclass=ModelLossesConfig)
@@ -47,7 +69,7 @@ class ModelLosses(Term):
 
     def __init__(self, cfg: ModelLossesConfig, task: Task) -> None:
         super().__init__(cfg, task)
-        self._log_keys = read_names(cfg.log_keys)
+        self._log_keys = LogKeys(cfg.log_keys)
 
     @staticmethod
     def is_missed(batch: Batch) -> str | None:
