@@ -40,6 +40,18 @@ def test_each_format_is_read_whole_and_named_if_it_is_not(tmp_path, suffix):
         read(path, 3 * 48000)
 
 
+@pytest.mark.parametrize("codec", ["adpcm_ms", "adpcm_ima_wav", "pcm_mulaw"])
+@pytest.mark.parametrize(("suffix", "at"), [("wav", 28), ("w64", 72)])
+def test_a_wrong_byte_rate_is_no_cut(tmp_path, codec, suffix, at):
+    path = encode(tmp_path / f"a.{suffix}", NOISE, codec, 8000)
+    whole = path.read_bytes()
+    # FFmpeg 5 writes this rate for any ADPCM.
+    path.write_bytes(whole[:at] + (16000).to_bytes(4, "little") + whole[at + 4 :])
+    assert read(path)[1] is None
+    path.write_bytes(path.read_bytes()[:50_000])
+    assert "seems to be cut short" in read(path)[1]
+
+
 @pytest.mark.parametrize("suffix", ["flac", "mp3", "opus", "m4a"])
 def test_a_hole_in_the_middle_is_named(tmp_path, suffix):
     path = encode(tmp_path / f"a.{suffix}", NOISE, KINDS[suffix][0])

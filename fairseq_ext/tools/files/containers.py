@@ -17,8 +17,9 @@ _FORMATS = (
 )
 # FFmpeg takes the length of these from the bytes that are there, so only libsndfile sees a cut.
 _MEASURED = ("wav", "w64", "ogg")
-# How libsndfile's log says that a header promises more bytes than there are.
-_PROMISED = re.compile(r": (\d+) \(should be (\d+)\)")
+# How libsndfile's log says that a header promises more bytes than there are. It corrects
+# other fields in the same words, such as the bytes per second that FFmpeg gives for ADPCM.
+_PROMISED = re.compile(r"(?im)^ *(?:rif[fx]|riff size|data) *: (\d+) \(should be (\d+)\)")
 # A program that writes to a pipe gives about this many, or twice that, for a size it cannot know.
 _UNKNOWN_SIZE = 2**31 - 2**24
 
