@@ -199,6 +199,8 @@ def test_what_the_csv_module_wrote_comes_back_exactly_or_is_refused(
     rows = [row[:width] for row in rows]
     # One column whose first text is "text,label" is, byte for byte, a title above a header.
     assume(width > 1 or not any("text" in row[0] and "label" in row[0] for row in rows))
+    # A row that names both columns is another header.
+    assume(all(list(row) == header or not {"text", "label"} <= set(row) for row in rows))
     content = written(rows, header, delimiter=delimiter, quoting=quoting, lineterminator=ending)
     # Rows that are empty or repeat the header are left out by design.
     kept = [row for row in rows if width == 1 or (any(row) and list(row) != header)]

@@ -205,3 +205,31 @@ def test_a_long_text_in_the_first_rows(tmp_path, name):
     assert read(tmp_path, name, content("x" * 200_000)) == [("x" * 200_000, "a")]
     with pytest.raises(InputError, match="longer than the limit of 1,000,000"):
         read(tmp_path, name, content("x" * 1_000_001))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "text,label\nhi,a\nlabel,text\nb,bye\n",
+        "text,label\nhi,a\nText, LABEL\nbye,b\n",
+        "id,text,label\nlabel,id,text\na,1,hi\nid,text,label\n2,bye,b\n",
+        "| text | label |\n|---|---|\n| hi | a |\n| bye | b |\n",
+        "text | label\n:- | -:\nhi | a\nlabel | text\n- | -\nb | bye\n",
+        " text | label\n------+------\n hi | a\n bye | b\n",
+        "text,label\n----,-----\nhi,a\nbye,b\n",
+    ],
+    ids=range(7),
+)
+def test_later_headers_and_underlines_are_no_rows(tmp_path, content):
+    assert read(tmp_path, "a.txt", content) == [("hi", "a"), ("bye", "b")]
+
+
+def test_a_row_may_have_a_dash_or_a_columns_name(tmp_path):
+    rows = [("-", "-"), ("text", "a"), ("---", "--")]
+    assert read(tmp_path, "a.csv", written(rows)) == rows
+
+
+@pytest.mark.parametrize("header", ["sentence,class", "label,text,id"])
+def test_a_later_header_with_other_columns_is_refused(tmp_path, header):
+    with pytest.raises(InputError, match="line 3: this seems to be a header"):
+        read(tmp_path, "a.csv", f"text,label\nhi,a\n{header}\nb,bye\n")

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 _USUAL_PAIRS = (("text_a", "text_b"), ("sentence1", "sentence2"), ("premise", "hypothesis"))
 _USUAL_TEXTS = (("text",), ("text_a",), ("sentence",))
@@ -50,6 +50,23 @@ class Columns:
     @staticmethod
     def same(first: Sequence[str], second: Sequence[str]) -> bool:
         return list(map(_key, first)) == list(map(_key, second))
+
+    @staticmethod
+    def places(names: Sequence[str], others: Sequence[str]) -> list[int] | None:
+        """Where each of `names` is among `others`. None unless those are the same names."""
+        keys, found = list(map(_key, names)), list(map(_key, others))
+        if keys == found:
+            return list(range(len(keys)))
+        is_shuffled = sorted(keys) == sorted(found) and len(set(keys)) == len(keys)
+        return [found.index(key) for key in keys] if is_shuffled else None
+
+    @cached_property
+    def _text_keys(self) -> set[str]:
+        return {_key(name) for choice in self.texts for name in choice}
+
+    def names_a_text(self, cells: Sequence[str]) -> bool:
+        """A quick test that every header passes."""
+        return not self._text_keys.isdisjoint(map(_key, cells))
 
     @property
     def numbered(self) -> bool:

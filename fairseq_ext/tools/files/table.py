@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import logging
 import math
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -28,6 +29,7 @@ _SUFFIXES = {"csv": "csv", "tsv": "tsv", "tab": "tsv"} | dict.fromkeys(
 )
 _NO_DELIMITER = "\x1f"
 _HEADER_SEARCH_LINES = 30
+_DASHES = re.compile(r"[:+]?-[-+]*:?")
 
 
 class Reading(NamedTuple):
@@ -223,19 +225,52 @@ class Table:
             return _in_their_places(self._rows_and_blanks(), len(self._texts))
         return (row for _, row in self._rows_and_blanks() if row)
 
+    def _is_underline(self, cells: list[str]) -> bool:
+        """As Markdown and database shells draw one. Without bars, a lone dash may be a value."""
+        filled = list(filter(None, cells))
+        is_long = self._delimiter == "|" or all("--" in cell for cell in filled)
+        return bool(filled) and is_long and all(map(_DASHES.fullmatch, filled))
+
+    def _places_if_header(self, line: int, cells: list[str]) -> list[int] | None:
+        """Where the first header's columns are from this line on. None for a row."""
+        if not (self._header.line and self._columns.names_a_text(cells)):
+            return None
+        places = Columns.places(self._header.names, cells)
+        if places and (places == sorted(places) or not self._spills):
+            return places
+        texts, label = self._columns.find(cells)
+        if places or (texts and label is not None and self._label is not None):
+            raise self.error(
+                line,
+                f"this seems to be a header with other columns than that on line "
+                f"{self._header.line}; give all parts of the table the same columns, or if it is "
+                "a row, remove it",
+            )
+        return None
+
     def _rows_and_blanks(self) -> Iterator[tuple[int, Row | None]]:
         names, named, widest = self._header.names, self._named, self._widest
         ruler = f"header on line {self._header.line}" if self._header.line else "first row"
         fix = f"a cell that holds {self._delimiter!r} or a line break must be in quotes"
         label = self._label if self._columns.label_kind == "label" else None
         short: Record | None = None
+        header_line, order = self._header.line, list(range(len(names)))
         for record in self._records():
             line, raw, _ = record
             cells = [cell and _clean(cell) for cell in raw]
+            if header_line and line == header_line + 1 and self._is_underline(cells):
+                continue
             # Files joined with `cat` repeat the header.
-            if not any(cells) or (cells == names and self._header.line):
+            if places := self._places_if_header(line, cells):
+                header_line, order = line, places
+            if places or not any(cells):
                 yield line, None
                 continue
+            if order != sorted(order):
+                if len(cells) != len(order):
+                    problem = f"the header on line {header_line} has {len(order)}"
+                    raise self.error(line, f"{len(cells)} cells, but {problem}; {fix}")
+                cells = [cells[place] for place in order]
             # Editors drop a row's empty last cells, so a short row is a fault only if the next
             # one fits into what it lacks. A label holds no line break.
             if short and len(short[1]) + len(cells) - 1 <= widest:
