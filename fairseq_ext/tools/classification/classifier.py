@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ from ...adapters.model import Trained, class_names
 from ...compat.older import settings_of
 from ...files import InputError
 from ...files.manifest import read_manifest
-from .tokenisers import Tokeniser, dictionary_tokeniser, hugging_face_tokeniser, words
+from .tokenisers import WORD_RULES, Tokeniser, dictionary_tokeniser, hugging_face_tokeniser, words
 
 
 def _length_batches(lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:
@@ -49,8 +50,8 @@ class Classifier:
 
     def _tokeniser(self, trained: Trained, pretrained: Path | None) -> Tokeniser:
         cfg, data, recorded = trained.cfg, trained.data, self.manifest.get("tokeniser")
-        if recorded == "words":
-            return dictionary_tokeniser(self._dictionary, words)
+        if recorded in WORD_RULES:
+            return dictionary_tokeniser(self._dictionary, partial(words, rule=recorded))
         if recorded or pretrained:
             folder = data if recorded or pretrained is None else pretrained
             return hugging_face_tokeniser(folder, len(self._dictionary), trained)

@@ -21,7 +21,7 @@ from ..files.table import Reading, Table
 from .binarise import binarise, token_ids
 from .commands import Base, classification_command
 from .labels import LabelNames
-from .tokenisers import dictionary_tokeniser, hugging_face_tokeniser, words
+from .tokenisers import NEWEST_RULE, dictionary_tokeniser, hugging_face_tokeniser, words
 
 logger = logging.getLogger(__name__)
 
@@ -147,7 +147,7 @@ def prepare(
                     f"has {', '.join(table.text_names)}; give both the same columns"
                 )
     manifest: dict[str, Any] = {
-        "tokeniser": "words" if pretrained is None else "hugging-face",
+        "tokeniser": NEWEST_RULE if pretrained is None else "hugging-face",
         "text_columns": list(train.text_names),
         "label_column": train.label_name,
         "labels": None if regression else [name for name, _ in counts["train"].most_common()],

@@ -15,13 +15,24 @@ from ..files.tokeniser import read_tokeniser
 Tokeniser = Callable[[Sequence[str]], list[list[int]]]
 """Gives each text's ids, with no special tokens."""
 
-# Prepared folders depend on this rule, so another rule needs another name in the manifest.
 # Scripts without spaces are split into characters.
 _WORD = regex.compile(r"(?V1)[\w--\p{Han}--\p{Hiragana}--\p{Katakana}--\p{Thai}]+|\S")
 
 
-def words(text: str) -> list[str]:
-    return _WORD.findall(unicodedata.normalize("NFKC", text).lower())
+# Prepared folders depend on their rule, so each has a name in the manifest. A rule gives what it
+# replaces in lower-cased text. Python makes the dot of a Turkish İ a character of its own.
+WORD_RULES: dict[str, dict[str, str]] = {
+    "words": {},
+    "words-2": {"i\N{COMBINING DOT ABOVE}": "i"},
+}
+NEWEST_RULE = "words-2"
+
+
+def words(text: str, rule: str = NEWEST_RULE) -> list[str]:
+    text = unicodedata.normalize("NFKC", text).lower()
+    for old, new in WORD_RULES[rule].items():
+        text = text.replace(old, new)
+    return _WORD.findall(text)
 
 
 def dictionary_tokeniser(dictionary: Any, split: Callable[[str], list[str]]) -> Tokeniser:

@@ -13,6 +13,7 @@ from ...adapters.model import Trained, class_names
 from ...compat.older import settings_of
 from ...files import InputError
 from ...files.manifest import read_manifest
+from ..classification.tokenisers import WORD_RULES
 from ..files.atomic import atomic_folder
 from .export_tokeniser import build_tokeniser, find_backend, save_tokeniser
 from .families import ACTIVATIONS, BART, ROBERTA, Family
@@ -117,7 +118,7 @@ def export_hf(
             openers = (None if stock else 0, 2)
             limit = settings["max_position_embeddings"] - 2 * (family is ROBERTA)
         backend = find_backend(trained, manifest, pretrained)
-        if manifest.get("tokeniser") != "words" and (ids := trained.ids_for(backend)):
+        if manifest.get("tokeniser") not in WORD_RULES and (ids := trained.ids_for(backend)):
             settings["vocab_size"] = _renumber(trained, ids)
         tokeniser = build_tokeniser(backend, manifest, openers, limit)
         pieces = type(tokeniser.backend_tokenizer.model).__name__ == "Unigram"

@@ -9,11 +9,12 @@ from typing import Any
 from ...adapters.model import Trained
 from ...files import InputError
 from ...files.manifest import HUGGING_FACE_FILE
+from ..classification.tokenisers import WORD_RULES
 from ..files.tokeniser import read_tokeniser
 from .transfer import import_transformers
 
 _SPECIALS = ("bos_token", "pad_token", "eos_token", "unk_token")
-# The "words" rule of `prepare`, in the dialect of Hugging Face's regular expressions.
+# The words of `prepare`, in the dialect of Hugging Face's regular expressions.
 _WORD = (
     r"[\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\x{200C}\x{200D}"
     r"&&[^\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]]+|\S"
@@ -21,13 +22,15 @@ _WORD = (
 _FINAL_SIGMA = r"(?<=\p{Cased})Σ(?!\p{Cased})"
 
 
-def _word_level(dictionary: Any) -> Any:
+def _word_level(dictionary: Any, rule: str) -> Any:
     from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
     backend = Tokenizer(models.WordLevel(dict(dictionary.indices), dictionary.unk_word))
     # Python's `lower` knows the final sigma, and theirs does not.
     sigma = normalizers.Replace(Regex(_FINAL_SIGMA), "ς")
-    backend.normalizer = normalizers.Sequence([normalizers.NFKC(), sigma, normalizers.Lowercase()])
+    steps = [normalizers.NFKC(), sigma, normalizers.Lowercase()]
+    steps += [normalizers.Replace(old, new) for old, new in WORD_RULES[rule].items()]
+    backend.normalizer = normalizers.Sequence(steps)
     backend.pre_tokenizer = pre_tokenizers.Split(Regex(_WORD), "removed", invert=True)
     return backend
 
@@ -47,8 +50,8 @@ def _cleaning_as_cells_are(backend: Any) -> Any:
 
 def find_backend(trained: Trained, manifest: dict[str, Any], pretrained: Path | None) -> Any:
     dictionary = trained.task.source_dictionary
-    if manifest.get("tokeniser") == "words":
-        return _word_level(dictionary)
+    if manifest.get("tokeniser") in WORD_RULES:
+        return _word_level(dictionary, manifest["tokeniser"])
     for folder in (trained.data, pretrained):
         if folder and (folder / HUGGING_FACE_FILE).is_file():
             return read_tokeniser(folder, len(dictionary))

@@ -9,9 +9,12 @@ import torch
 from fairseq import checkpoint_utils
 
 from fairseq_ext import predict
+from fairseq_ext.adapters.model import Trained
 from fairseq_ext.cli import main
+from fairseq_ext.tools.classification.classifier import Classifier
 from fairseq_ext.tools.classification.predict import _chunks
 from fairseq_ext.tools.classification.prepare import prepare
+from fairseq_ext.tools.conversion.export_tokeniser import find_backend
 from fairseq_ext.tools.files.columns import Columns
 from fairseq_ext.tools.files.table import Table
 from tests.support.commands import DECODER, NO_CASE, execute, run, train
@@ -45,6 +48,27 @@ def row_by_row(checkpoint):
     inputs = (dataset.collater([dataset[index]])["net_input"] for index in range(len(dataset)))
     head = "sentence_classification_head"
     return torch.cat([model.eval()(**x, classification_head_name=head)[0] for x in inputs]).detach()
+
+
+@pytest.fixture(scope="module")
+def turkish(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("turkish")
+    table = write_csv(folder / "t.csv", [("izmir", label) for label in LABELS])
+    prepare({"train": table, "valid": table}, folder / "data")
+    train_classifier(folder / "data", folder, "--optimizer sgd --lr 0.01 --max-update 1")
+    return folder
+
+
+@pytest.mark.parametrize("rule", ["words", "words-2"])
+def test_a_folder_keeps_the_rule_that_made_its_words(turkish, tmp_path, rule):
+    checkpoint, data = turkish / "checkpoint_last.pt", tmp_path / "data"
+    shutil.copytree(turkish / "data", data)
+    manifest = {**json.loads((data / "fairseq_ext.json").read_text()), "tokeniser": rule}
+    (data / "fairseq_ext.json").write_text(json.dumps(manifest))
+    (tokens,) = Classifier(checkpoint, data, None, torch.device("cpu")).encode([["İzmir"]])
+    exported = find_backend(Trained(checkpoint, data), manifest, None)
+    wanted = exported.token_to_id("<unk>" if rule == "words" else "izmir")
+    assert tokens[-2:-1] == exported.encode("İzmir").ids == [wanted]
 
 
 def test_the_command(checkpoint, tables, tmp_path, capsys):

@@ -36,6 +36,12 @@ def test_every_format_gives_the_same_folder(tables, tmp_path):
     assert contents(tmp_path / "data") == contents(tables / "data")
 
 
+def test_a_turkish_capital_leaves_no_stray_dot(tmp_path):
+    table = write_csv(tmp_path / "t.csv", [("İzmir", "a"), ("izmir", "b")])
+    prepare({"train": table, "valid": table}, tmp_path / "data")
+    assert (tmp_path / "data/input0/dict.txt").read_text() == "izmir 2\n"
+
+
 def test_labels_stay_text(tmp_path):
     labels = ["007", "7", "NA", "very good", "very%20good", "<unk>", "madeupword0000", "a\nb", "好"]
     table = write_csv(tmp_path / "t.csv", [("<pad> x", label) for label in labels])
