@@ -63,8 +63,9 @@ class _Deferring:
         finally:
             self._threads.remove(get_ident())
         heads = self._finder.heads(model, deferrals)
-        # Built ones first: a head that is built in one of its passes is not fused.
-        for head in sorted(heads, key=lambda head: not head.built_by):
+        # A head that is built in one of its passes is not fused.
+        built = {head.site for head in heads if head.built_by}
+        for head in (head for head in heads if head.built_by or head.site not in built):
             self._report.say(model, None, head, getattr(call.func, "__self__", None))
         if must_find and not (heads or is_speech or self._finder.is_pausing(model)):
             self._report.say(model, NO_PROJECTION)

@@ -43,11 +43,11 @@ def _culprit(stack: list[tuple[str, int]]) -> str:
 
 
 class HeadReport:
-    """Says once that a head is fused, and once more if it later is not."""
+    """Says once what became of a head, and once more if that changes."""
 
     def __init__(self) -> None:
-        self._said: dict[tuple[str, str], bool] = {}
-        """Whether each head was said to be fused."""
+        self._said: dict[tuple[str, str], set[bool]] = {}
+        """Whether each head was said to be fused, not to be, or both."""
         self._names: WeakKeyDictionary[Any, tuple[str, str]] = WeakKeyDictionary()
 
     def _whose(self, model: Any) -> str:
@@ -81,12 +81,13 @@ class HeadReport:
         self._log(name, _cause(head))
 
     def _log(self, name: tuple[str, str], obstacle: str | None) -> None:
-        if name in self._said and not (obstacle and self._said[name]):
+        said = self._said.setdefault(name, set())
+        if (not obstacle) in said:
             return
         what = f"takes the logits path: {obstacle}" if obstacle else "is fused with the loss"
-        if name in self._said:
-            what += " after all"
-        self._said[name] = not obstacle
+        if said:
+            what += " this time"
+        said.add(not obstacle)
         where = f" ({name[1]})" if name[1] else ""
         level = logging.WARNING if obstacle else logging.INFO
         logger.log(level, f"the {name[0]}'s head {what}{where}")
