@@ -79,6 +79,7 @@ def test_the_stock_contender_is_fairseqs_function():
     ],
     ids=str,
 )
+@pytest.mark.sampled("torch|entropy-4096|R3F|all terms")
 def test_the_cost_of_a_head(head, problem, backend, products, most_bytes, speed, memory):
     ours, unfused = cost_of(head, problem, backend), cost_of(head, problem, None)
     logits = problem.tokens * problem.vocab

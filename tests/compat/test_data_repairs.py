@@ -11,7 +11,7 @@ import sacrebleu
 
 from fairseq_ext.compat import SWITCH
 from tests.compat.test_recipe_repairs import without
-from tests.support.commands import execute, forget_fairseq, run, train
+from tests.support.commands import NO_CASE, execute, forget_fairseq, run, train
 from tests.support.models import MASKED_LM
 from tests.support.processes import launch
 
@@ -151,8 +151,8 @@ next(BufferedIterator(999, Batches(range(999))))
 """
 
 
-@pytest.mark.sampled("True")
 @pytest.mark.parametrize("repaired", [True, False])
+@pytest.mark.sampled(NO_CASE)
 def test_a_process_that_is_still_prefetching_ends_with_code_0(tmp_path, repaired):
     (tmp_path / "leave.py").write_text(LEAVES_EARLY)
     env = {} if repaired else {SWITCH: "prefetch-at-exit"}

@@ -112,6 +112,7 @@ def test_r4f_resumes_and_predicts(tables, tmp_path, model):
     assert summary.metrics["accuracy"] == pytest.approx(accuracy, abs=1e-3)
 
 
+@pytest.mark.sampled(NO_CASE)
 def test_score_with_sacrebleu(tmp_path):
     texts = {
         "sys": ["the cat sat on a mat", "", "a b"],

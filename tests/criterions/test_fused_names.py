@@ -341,6 +341,7 @@ def test_a_criterion_that_takes_more_arguments(data, unedited, caplog):
 def test_200_updates_with_a_log_that_is_not_detached_leak_nothing(data, unedited):
     def growth(name, updates):
         _, model, criterion, sample = build(data, f"{TRANSFORMER} --criterion {name}", sentences=2)
+        gc.freeze()
         optimizer, meter, sizes = torch.optim.SGD(model.parameters(), lr=1e-3), AverageMeter(), []
         for count in (2, updates):
             for _ in range(count):
@@ -398,6 +399,7 @@ EDITS = {
 
 
 @pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.sampled("flag|comment")
 def test_a_copy_that_has_edited_stocks_criterion_gets_its_own_code(data, tmp_path, edit):
     flags = f"--label-smoothing 0.1 {'--boost 5' * (edit == 'a flag')} --max-update 2 --no-save"
     ours, theirs = (

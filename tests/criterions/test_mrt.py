@@ -15,6 +15,7 @@ from tests.criterions.test_weighted_data import weight_of, write_weights
 from tests.support.commands import (
     DECODER,
     ENCODER,
+    NO_CASE,
     TRANSFORMER,
     assert_ranks_agree,
     assert_same_weights,
@@ -178,6 +179,7 @@ def test_two_ranks_that_resume_equal_one_process(translations, tmp_path, task, f
     assert two.column("risk") == pytest.approx(one.column("risk")[2:], abs=2e-4)
 
 
+@pytest.mark.sampled(NO_CASE)
 def test_it_lowers_the_risk_in_half_precision(translations, tmp_path):
     folder, model = TASKS["translation"]
     flags = f"{LEARN} --loss-terms mrt --fp16 --fp16-init-scale 1 --max-update 64 --no-save"

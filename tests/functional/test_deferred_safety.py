@@ -31,6 +31,12 @@ from tests.support.processes import assert_success, launch
 from tests.support.references import live_bytes
 
 
+@pytest.fixture(autouse=True)
+def only_new_objects():
+    """Or each collection would walk through all that earlier tests have left."""
+    gc.freeze()
+
+
 def is_head(shape):
     return shape == (V, D)
 

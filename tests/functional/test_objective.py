@@ -69,6 +69,7 @@ class Mix:
 
 @on_backends
 @pytest.mark.parametrize("mix", MIXES, ids=str)
+@pytest.mark.sampled("torch|dtype5")
 def test_matches_the_formula(backend, device, dtype, mix):
     mix = Mix(*mix, device, dtype)
     for reduction in ("sum", "none"):

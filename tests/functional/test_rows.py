@@ -45,6 +45,7 @@ LOSSES = [RowLoss(scribble, weight=0.5), RowLoss(function, {"own": OWN}, -2)]
 
 @on_backends
 @pytest.mark.parametrize("mix", [mix for mix in MIXES if mix[0] == 2][::2], ids=str)
+@pytest.mark.sampled("torch|dtype5")
 def test_beside_views_and_teachers(backend, device, dtype, mix):
     mix = Mix(*mix, device, dtype)
     how = {"row_losses": LOSSES, "tile_rows": 4, "backend": backend}

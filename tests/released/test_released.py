@@ -38,6 +38,7 @@ def resume(folder, name, **how):
     [(release, name) for release, runs in RELEASES.items() for name in runs],
     indirect=["stored"],
 )
+@pytest.mark.sampled("3f90e0f|07922ee|r3f")
 def test_resumes_to_where_that_release_went(stored, name):
     resumed = resume(stored, name)
     assert resumed.column("num_updates") == [4, 5, 6]

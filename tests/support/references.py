@@ -134,7 +134,7 @@ _NEED_VALUES = ("_local_scalar_dense", "nonzero", "bincount", "masked_select", "
 
 
 def live_bytes():
-    """Of all the tensors that Python can reach."""
+    """Of the tensors that were made since `gc.freeze`, and that Python can still reach."""
     gc.collect()
     with torch._C.DisableTorchFunction():
         tensors = [x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter)]

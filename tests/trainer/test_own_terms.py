@@ -193,7 +193,7 @@ def test_a_fresh_process_then_validation(data, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["fused_label_smoothed_cross_entropy", "own_power"])
-@pytest.mark.sampled("own_power")
+@pytest.mark.sampled(NO_CASE)
 def test_under_hydra_in_a_fresh_process(data, tmp_path, name):
     command = (
         f"fairseq-hydra-train "

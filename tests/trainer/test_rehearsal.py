@@ -99,7 +99,7 @@ def assert_waits_no_more_than_stock(job, name, folder, flags):
 
 
 @pytest.mark.parametrize("name", JOBS)
-@pytest.mark.sampled("contrastive|hubert|wav2vec|distillation|masked_lm|r3f")
+@pytest.mark.sampled("contrastive|hubert|masked_lm|r3f")
 def test_a_criterion(job, tmp_path, name):
     backend = "--loss-backend torch" * (name not in ("weighted_model_loss", *PRETRAINING))
     assert_waits_no_more_than_stock(job, name, tmp_path, backend)
