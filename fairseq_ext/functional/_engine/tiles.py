@@ -31,10 +31,15 @@ _GPU_TILE = (2**29, 2048)
 _FP16_EXPONENT = 15
 
 
-def _default_tile_rows(count: int, views: int, vocab_size: int, like: Tensor) -> int:
+def _default_tile_rows(count: int, views: int, vocab_size: int, dim: int, like: Tensor) -> int:
     if like.device.type == "cpu":
         logits, fewest, most = _CPU_TILE
-        rows = min(most, max(fewest, logits // (views * vocab_size) // 64 * 64))
+        # Each tile reads the weight twice and rewrites its gradient, which only many rows repay.
+        # So with a large vocabulary a tile may be twice the weight's size.
+        height = max(logits // vocab_size, min(most, 2 * dim))
+        rows = min(most, max(fewest, height // views // 64 * 64))
+        if count > rows and 0 < count % rows <= rows // 8:
+            rows = -(-count // (count // rows))  # a short last tile would cost those passes too
         # Each tile packs every weight anew, so two views with a teacher gain from taller ones.
         return 2 * rows if views > 2 else rows
     size, fewest = _GPU_TILE
@@ -71,7 +76,8 @@ class Tiles:
         count, like = len(plan.index), plan.index.new_empty(0, dtype=plan.dtype)
         # Sized by the whole vocabulary, so that a shard's tile shrinks with its weight.
         vocab_size = projection.width if plan.shard is None else plan.shard.vocab_size
-        step = plan.tile_rows or _default_tile_rows(count, self._views, vocab_size, like)
+        dim = 0 if projection.weight is None else projection.weight.shape[1]
+        step = plan.tile_rows or _default_tile_rows(count, self._views, vocab_size, dim, like)
         self._spans = list(spans(count, step))
         columns = padded_width(projection.width, like)
         self._buffer = like.new_empty((self._views, min(step, count), columns))
