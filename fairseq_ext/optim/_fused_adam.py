@@ -5,7 +5,9 @@ Resuming asserts the class's name, so each class here has the name of the one th
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
+from contextvars import ContextVar
 from functools import wraps
 from itertools import chain
 from typing import Any
@@ -13,38 +15,41 @@ from typing import Any
 import torch
 from fairseq import optim
 from fairseq.optim import adam
+from fairseq.tasks import FairseqTask
 from fairseq.trainer import Trainer
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..compat.imports import around
 from ..compat.models import fast_path_copies
 from ..compat.optimizer_name import OPTIMIZER
-from ._adam import Adam, unused
+from ._adam import Adam, refuse, unused
 
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+logger = logging.getLogger(__name__)
+
+_keeps_wrapper: ContextVar[bool] = ContextVar("keeps_wrapper", default=False)
+"""Whether the trainer that is building its optimiser wants stock's fp32 copies."""
 
 
 class FairseqAdam(optim.FairseqOptimizer):
     optimizer_config = adam.FairseqAdam.optimizer_config
+    may_defer = False
+    """Whether the trainer's scaling and clipping may wait for the step."""
 
-    def __init__(self, cfg: Any, params: list[Tensor]) -> None:
+    def __init__(self, cfg: Any, params: list[Any]) -> None:
         super().__init__(cfg)
         if getattr(cfg, "fp16_adam_stats", False):
-            _refuse("--fp16-adam-stats")
+            refuse("--fp16-adam-stats")
         if getattr(cfg, "tpu", False):
-            _refuse("a TPU")
-        if len({x.device for x in params}) > 1:
-            _refuse("a model that lies on several devices")
-        if others := [x.dtype for x in params if x.dtype not in _DTYPES]:
-            _refuse(f"parameters in {others[0]}")
+            refuse("a TPU")
         self._optimizer = Adam(params, **self.optimizer_config)
 
-    def backward(self, loss: Tensor) -> None:
-        self._optimizer.apply_factor()  # it is for the gradients that are there
-        loss.backward()
+    def all_reduce_grads(self, module: Any) -> None:
+        """The trainer calls it when the update's last backward pass is over."""
+        super().all_reduce_grads(module)
+        self._optimizer.defers = self.may_defer
 
     def multiply_grads(self, c: float | Tensor) -> None:
-        self._optimizer.factor = self._optimizer.factor * c
+        self._optimizer.multiply_grads(c)
 
     def clip_grad_norm(self, max_norm: float, aggregate_norm_fn: Any = None) -> Tensor:
         norm = self._optimizer.gradient_norm()
@@ -69,6 +74,11 @@ class FP16Optimizer(optim.FP16Optimizer):
         copies = [masters.get(x, torch.empty(x.shape, device="meta")) for x in params]
         super().__init__(cfg, params, inner, copies, **options)
 
+    @property
+    def params(self) -> Iterator[Tensor]:
+        """As in stock, the fp32 weights, which the next step copies into the model."""
+        return iter(self.optimizer.masters.values())
+
     def _sync_fp16_grads_to_fp32(self) -> None:
         pass
 
@@ -82,10 +92,6 @@ class FP16Optimizer(optim.FP16Optimizer):
 
     def all_reduce_grads(self, module: Any) -> None:
         self.fp32_optimizer.all_reduce_grads(module)
-
-
-def _refuse(what: str) -> None:
-    raise ValueError(f"--optimizer {OPTIMIZER} does not work with {what}; use --optimizer adam")
 
 
 def _is_ours(cfg: Any) -> bool:
@@ -102,7 +108,7 @@ def _obstacles(cfg: Any, modules: list[Any]) -> Iterator[str]:
         yield f"--zero-sharding {ranks.zero_sharding}"
     if getattr(ranks, "cpu_offload", False):
         yield "--cpu-offload"
-    if any(getattr(module, "sparse", None) is True for module in modules):
+    if any(isinstance(x, nn.Embedding | nn.EmbeddingBag) and x.sparse for x in modules):
         yield "sparse gradients"
 
 
@@ -118,6 +124,29 @@ def _leave_out_unused_copies(modules: list[Any]) -> None:
         wrapper.buffer_size = min(wrapper.buffer_size, sum(x.numel() for x in chain(*lists)))
 
 
+def _build_for(trainer: Any, modules: list[Any], build: Any) -> None:
+    """A task that has a step of its own may read or edit the gradients, so it finds stock's."""
+    step = getattr(getattr(trainer.task, "optimizer_step", None), "__func__", None)
+    has_own_step = trainer.task is not None and step is not FairseqTask.optimizer_step
+    if has_own_step:
+        logger.info(
+            f"{type(trainer.task).__name__} has an optimizer_step of its own, so {OPTIMIZER} keeps "
+            "the gradients as adam does, and only its kernel is fused"
+        )
+    else:
+        _leave_out_unused_copies(modules)
+    token = _keeps_wrapper.set(has_own_step)
+    try:
+        build(trainer)
+    finally:
+        _keeps_wrapper.reset(token)
+    wrapper = trainer._optimizer
+    inner = getattr(wrapper, "fp32_optimizer", getattr(wrapper, "wrapped_optimizer", wrapper))
+    inner.may_defer = inner.optimizer.supports_step_with_scale = not has_own_step
+    if type(wrapper).__name__ == "AMPOptimizer":
+        wrapper.multiply_grads = inner.multiply_grads
+
+
 def register() -> None:
     """Unless the user's own code has taken the name."""
     if OPTIMIZER in optim.OPTIMIZER_REGISTRY:
@@ -131,16 +160,12 @@ def register() -> None:
             return build(trainer)
         modules = [*trainer.model.modules(), *trainer.criterion.modules()]
         for obstacle in _obstacles(trainer.cfg, modules):
-            _refuse(obstacle)
-        _leave_out_unused_copies(modules)
-        build(trainer)
-        if type(wrapper := trainer._optimizer).__name__ == "AMPOptimizer":
-            wrapper.multiply_grads = wrapper.fp32_optimizer.multiply_grads
-        return None
+            refuse(obstacle)
+        return _build_for(trainer, modules, build)
 
     @wraps(build_fp16)
     def build_wrapper(cls: type, cfg: Any, params: Any, **options: Any) -> Any:
-        if _is_ours(cfg):
+        if _is_ours(cfg) and not _keeps_wrapper.get():
             return FP16Optimizer(cfg, list(params), **options)
         return build_fp16(cls, cfg, params, **options)
 

@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 import torch
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+from fairseq.tasks import FairseqTask
 from fairseq.trainer import Trainer
 from torch import nn
 
@@ -42,10 +43,10 @@ def config(data, flags):
     return convert_namespace_to_omegaconf(parsed(data, f"{TRANSFORMER} {SETTINGS} {flags}"))
 
 
-def trainer_for(data, name, flags="", model=None):
+def trainer_for(data, name, flags="", model=None, task=None):
     cfg = copy.deepcopy(config(data, f"--optimizer adam {flags}"))
     cfg.optimizer._name = name
-    return Trainer(cfg, None, model or Weights(), nn.Identity())
+    return Trainer(cfg, task or FairseqTask(None), model or Weights(), nn.Identity())
 
 
 @pytest.fixture(autouse=True)
@@ -63,12 +64,13 @@ def update(trainer, number, clip=3.0, poison=1):
         if place != 2 or number % 2
     ]
     optimizer.backward(sum(terms) * (1 + number % 3) * poison)
+    optimizer.all_reduce_grads(trainer.model)
     optimizer.multiply_grads(torch.tensor(0.04) if number % 2 else 0.04)
     try:
         norm = optimizer.clip_grad_norm(clip)
     except OverflowError:
         return torch.nan
-    optimizer.step()
+    trainer.task.optimizer_step(optimizer, trainer.model, number)
     return float(norm)
 
 
@@ -142,12 +144,68 @@ def test_a_factor_between_two_backward_passes_is_for_the_first(data):
     def run(name):
         trainer = trainer_for(data, name)
         for factor in (0.001, 1):
-            trainer.optimizer.backward(trainer.model.all[0].square().sum() / 1000)
+            (trainer.model.all[0].square().sum() / 1000).backward()
             trainer.optimizer.multiply_grads(factor)
         trainer.optimizer.step()
         return trainer
 
     assert_alike(run("fused_adam"), run("adam"))
+
+
+class Meddling(FairseqTask):
+    def optimizer_step(self, optimizer, model, update_num):
+        model.all[5].grad.zero_()
+        for weight in optimizer.params:
+            if weight.grad is not None:
+                weight.grad.clamp_(-0.02, 0.02)
+        optimizer.step()
+        for weight in optimizer.params:
+            weight.data.clamp_(-1, 1)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_task_with_a_step_of_its_own_finds_what_it_would_under_adam(data, precision):
+    flags, task = PRECISIONS[precision], Meddling(None)
+    ours, stock = (trainer_for(data, x, flags, task=task) for x in ("fused_adam", "adam"))
+    [update(trainer, number) for number in range(4) for trainer in (ours, stock)]
+    assert_alike(ours, stock)
+
+
+def new_moments(trainer):
+    for state in trainer.optimizer.optimizer.state.values():
+        state["exp_avg"] = torch.ones_like(state["exp_avg"])
+
+
+def split_a_group(trainer):
+    optimizer = trainer.optimizer.optimizer
+    optimizer.add_param_group({"params": [optimizer.param_groups[0]["params"].pop()], "lr": 0.1})
+
+
+BETWEEN_STEPS = {
+    "no state": lambda trainer: trainer.optimizer.optimizer.state.clear(),
+    "new moments": new_moments,
+    "clamped": lambda trainer: [x.data.clamp_(-0.5, 0.5) for x in trainer.optimizer.params],
+    "a group": split_a_group,
+    "frozen": lambda trainer: trainer.model.all[5].requires_grad_(False),
+}
+
+
+@pytest.mark.parametrize("change", BETWEEN_STEPS)
+@pytest.mark.parametrize("precision", ["fp32", "unflattened"])
+def test_what_is_changed_between_steps(data, precision, change):
+    ours, stock = (trainer_for(data, x, PRECISIONS[precision]) for x in ("fused_adam", "adam"))
+    if (precision, change) == ("unflattened", "a group"):
+        with pytest.raises(ValueError, match="a second group of parameters in half precision"):
+            split_a_group(ours)
+        return
+    for trainer in (ours, stock):
+        update(trainer, 1), update(trainer, 3), BETWEEN_STEPS[change](trainer), update(trainer, 5)
+    if change == "frozen":  # stock goes on stepping its fp32 copy
+        torch.testing.assert_close(weights(ours), weights(stock), rtol=2e-3, atol=2e-4)
+    else:
+        assert_alike(ours, stock)
+        ours.optimizer.load_state_dict(stock.optimizer.state_dict())
+        assert_alike(ours, stock)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "memory-efficient"])
