@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..compat.optimizer_name import OPTIMIZER
-from ._chunks import CPU_CHUNK, Chunk, buffer_size, cut, lent_memory
+from ._chunks import Chunk, buffer_size, cut, in_even_parts, lent_memory
 from ._kernel import Kernel, Operands, Step, kernel_for
 from ._stored import MOMENTS, read_state, write_state
 
@@ -85,8 +85,6 @@ class Adam(torch.optim.Optimizer):
         if others := [x.dtype for x in self.parameters if x.dtype not in _DTYPES]:
             refuse(f"parameters in {others[0]}")
         self._shared = [x for x in self.used if "expert" not in vars(x)]
-        # On the CPU a norm widens its whole input, and loses digits over millions of terms.
-        self._splits_norms = any(x.is_cpu and x.numel() > CPU_CHUNK for x in self.used)
         self._made_for = None
 
     def keep_fp32_weights(self, is_flat: bool) -> None:
@@ -113,8 +111,7 @@ class Adam(torch.optim.Optimizer):
         gradients = [gradient for x in shared if (gradient := x.grad) is not None]
         if not gradients:
             return torch.zeros((), dtype=torch.float32, device=self.parameters[0].device)
-        if self._splits_norms:
-            gradients = [part for x in gradients for part in x.flatten().split(CPU_CHUNK)]
+        gradients = in_even_parts(gradients) if gradients[0].is_cpu else gradients
         norms = torch._foreach_norm(gradients, 2, dtype=torch.float32)
         return torch.linalg.vector_norm(torch.stack(norms)) * abs(self.factor)
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from ._kernel import Kernel, Operands, Step
 
 # On a GPU a chunk is what one launch over a list of tensors can take. On a CPU it stays in cache.
-_GPU_CHUNK, CPU_CHUNK = 2**24, 2**19
-_FEWEST_CHUNKS = 8
+_GPU_CHUNK, _CPU_CHUNK = 2**24, 2**19
+_FEWEST_CHUNKS, _SMALL = 8, 1024
 # The kernels read 16 bytes at a time, if the address allows.
 _ALIGNMENT = 4
 
@@ -38,7 +38,7 @@ def _row_size(parameter: Tensor) -> int:
 
 
 def buffer_size(parameters: Sequence[Tensor]) -> int:
-    most = CPU_CHUNK if parameters[0].device.type == "cpu" else _GPU_CHUNK
+    most = _CPU_CHUNK if parameters[0].device.type == "cpu" else _GPU_CHUNK
     share = -(-sum(parameter.numel() for parameter in parameters) // _FEWEST_CHUNKS)
     return max(min(most, share), *map(_row_size, parameters))
 
@@ -54,6 +54,17 @@ def lent_memory(buffers: Sequence[Tensor]) -> Iterator[None]:
     finally:
         for buffer in buffers:
             buffer.untyped_storage().resize_(0)
+
+
+def in_even_parts(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """For a CPU's norm, which has a cost for each tensor, widens it whole, and loses digits."""
+    small, parts = [], []
+    for tensor in tensors:
+        if tensor.numel() <= _SMALL:
+            small.append(tensor)
+        else:
+            parts += tensor.flatten().split(_CPU_CHUNK)
+    return [*parts, torch._utils._flatten_dense_tensors(small)] if small else parts
 
 
 def _spans(parameter: Tensor, size: int) -> Sequence[slice | None]:

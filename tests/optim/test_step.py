@@ -210,8 +210,7 @@ def test_what_is_changed_between_steps(data, precision, change):
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "memory-efficient"])
 def test_no_tensor_is_of_the_models_size(data, precision, monkeypatch):
-    monkeypatch.setattr("fairseq_ext.optim._adam.CPU_CHUNK", 1000)
-    monkeypatch.setattr(_chunks, "CPU_CHUNK", 1000)
+    monkeypatch.setattr(_chunks, "_CPU_CHUNK", 1000)
     trainer = trainer_for(data, "fused_adam", PRECISIONS[precision], nn.Linear(100, 100))
     update(trainer, 1)
     optimizer = trainer.optimizer
