@@ -140,7 +140,7 @@ class _Interception(TorchFunctionMode):
         if on:
             stack.insert(sum(mode in self._outer for mode in stack), self)
         else:
-            stack.remove(self)
+            stack = [mode for mode in stack if mode is not self]
         for mode in stack:
             torch._C._push_on_torch_function_stack(mode)
         self._is_on = on

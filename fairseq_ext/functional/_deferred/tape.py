@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from threading import get_ident
 from types import FrameType
 from typing import Any, NamedTuple
 from weakref import WeakSet, WeakValueDictionary
@@ -100,6 +101,7 @@ class Tape:
         """Whether that may be put off."""
         self.handed_over = False
         """Whether a loss has taken the features and the weight, out of our sight."""
+        self.thread = get_ident()
         self._joined: Tape | None = None
         if weights:
             _tapes[id(self)] = self
@@ -158,7 +160,8 @@ def settle(whole: bool = False) -> None:
     Args:
         whole: also if they are all of a projection's rows.
     """
-    for tape in unbuilt_tapes():
+    # Another thread may be in the middle of its batch.
+    for tape in (tape for tape in unbuilt_tapes() if tape.thread == get_ident()):
         # A use that awaits its backward pass must hear of a hook on its logits.
         is_busy = any(map(vars, tape.held)) if whole else tape.held
         if not is_busy and not any(map(has_changed, tape.weights)):
