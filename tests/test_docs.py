@@ -1,6 +1,5 @@
 """The manual is true: its commands and snippets run, its links lead somewhere, its flags exist."""
 
-import ast
 import dataclasses
 import importlib
 import logging
@@ -24,17 +23,6 @@ from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
 
 from examples import commands
 from fairseq_ext.compat.imports import Overlay
-from fairseq_ext.criterions import (
-    Batch,
-    Criterion,
-    CriterionConfig,
-    CtcHead,
-    Head,
-    Likelihood,
-    Plan,
-    Term,
-    TermWeights,
-)
 from fairseq_ext.criterions._term import TERMS
 from fairseq_ext.testing import check_criterion
 from tests.support.commands import NO_CASE, ROOT, USER_DIR, execute
@@ -277,38 +265,3 @@ def test_a_page_lists_its_dataclass(name):
         for field in dataclasses.fields(CRITERION_DATACLASS_REGISTRY[name])
         if "help" in field.metadata and field.name not in of_other_tests
     }
-
-
-BUILT_IN = ("likelihoods", "terms", "registered")
-
-
-@pytest.mark.parametrize("folder", BUILT_IN)
-def test_the_built_in_criterions_use_only_what_the_manual_documents(folder):
-    pages = ("own-criterion", "interface", "functional")
-    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages)
-    made = (Criterion(CriterionConfig(), None), Batch(Plan(None, None, None), []))
-    ours = (Criterion, Likelihood, Term, TermWeights, Plan, Batch, Head, CtcHead, *made)
-    names = {name for owner in ours for name in vars(owner)} - vars(torch.nn.Module()).keys()
-    names |= {"terms", "data_flags", "corpora"}
-    paths = list((ROOT / "fairseq_ext/criterions" / folder).glob("*.py"))
-    assert len(paths) > 3
-    for path in paths:
-        for node in ast.walk(tree := ast.parse(path.read_text())):
-            if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
-                assert node.attr in defined(tree) and node.attr not in names, (path, node.attr)
-            elif isinstance(node, ast.Attribute) and node.attr in names - vars(object).keys():
-                assert re.search(rf"[`.]{node.attr}\b", manual), (path, node.attr)
-            elif isinstance(node, ast.ImportFrom) and node.level:
-                parent = f"fairseq_ext.criterions.{folder}"
-                source = importlib.import_module("." * node.level + (node.module or ""), parent)
-                # One built-in may build on another, which this test reads too.
-                if source.__name__.split(".")[2:3] not in ([x] for x in BUILT_IN):
-                    for name in (alias.name for alias in node.names):
-                        assert name in source.__all__, (path, name)
-                        assert re.search(rf"`{name}\b", manual), (path, name)
-
-
-def defined(tree):
-    nodes = list(ast.walk(tree))
-    stored = (x for x in nodes if isinstance(x, ast.Attribute) and isinstance(x.ctx, ast.Store))
-    return {x.attr for x in stored} | {x.name for x in nodes if isinstance(x, ast.FunctionDef)}

@@ -90,14 +90,15 @@ def _repairs() -> str:
         "" if "safe-checkpoints" in names else " (checkpoints load as this torch does by default)"
     )
     misfits = ", ".join(watcher().misfits)
-    return ", ".join(names) + unsafe + f"; left out, as they do not fit: {misfits}" * bool(misfits)
+    left_out = f"; left out, as they do not fit: {misfits}" if misfits else ""
+    return ", ".join(names) + unsafe + left_out
 
 
 def _patches() -> str:
     from ..adapters.trainer import PATCHES
 
     width = max(len(patch.target) for patch in PATCHES)
-    rows = (f"\n           {patch.target:{width}}  {patch.purpose}" for patch in PATCHES)
+    rows = (f"\n           {x.target:{width}}  {x.stand_in.__doc__}" for x in PATCHES)
     return "these are made once our criterions are imported" + "".join(rows)
 
 

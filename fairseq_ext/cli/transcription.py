@@ -19,7 +19,7 @@ def _transcribe(args: argparse.Namespace) -> int:
     summary = transcribe(args.checkpoint, args.input, args.output, **options)
     for fault in summary.faults:
         print(f"error: {fault}", file=sys.stderr)
-    some = f", for {summary.clips} clips" * (summary.written < summary.clips)
+    some = f", for {summary.clips} clips" if summary.written < summary.clips else ""
     print(f"Wrote {summary.written} transcripts to {args.output}{some}")
     rates = {"wer": (*summary.words, "words"), "cer": (*summary.characters, "characters")}
     for name, (errors, length, units) in rates.items():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from fairseq.criterions import FairseqCriterion
@@ -14,19 +14,19 @@ from omegaconf import II
 from torch import Tensor, nn
 
 from .. import metrics
-from ..adapters.batches import BatchLayout, NoiseFunction, encode_in_chunks, split_views, two_views
+from ..adapters.batches import NoiseFunction, encode_in_chunks, split_views, two_views
 from ..adapters.generation import (
     references_of,
     refuse_if_cannot_generate,
     sample_targets,
     with_targets,
 )
-from ..adapters.heads import CtcHead, CtcReader, Head, HeadOptions, HeadReader, encoder_ctc_head
+from ..adapters.heads import CtcHead, Head, Plan, Runner, ctc_heads, encoder_ctc_head, token_heads
 from ..adapters.model import direct_gelu, inside_forward, uncompiled, unwrap, weights
 from ..adapters.protocols import Model, Sample, Task
 from ..adapters.speech import SpeechReader
 from ..adapters.trainer import Step, TrainerHooks, num_updates
-from ..functional import check_choice, check_range, linear_cross_entropy, to_device
+from ..functional import LOG_PROBS, check_choice, check_range, linear_cross_entropy, to_device
 from ..metrics import Mean, Statistic
 from ._flags import (
     check_flags,
@@ -42,6 +42,7 @@ from ._monitor import Monitor
 from ._sentences import GenerationReport, Sentences, reports_generation
 
 Values = dict[str, Any]
+H = TypeVar("H", Head, CtcHead)
 
 _FOR_TRAINING = (
     *("running_statistics", "running_keys", "running_window", "term_gradients_every"),
@@ -103,10 +104,8 @@ class Criterion(FairseqCriterion):
         self.cfg: Any = cfg
         self._reporter = metrics.Reporter(partial(getattr, self, "statistics"))
         self._hooks = hooks = TrainerHooks(self._reporter)
-        self._layout = BatchLayout()
-        self._heads = HeadReader(task, self._layout)
-        self._ctc_reader = CtcReader(task, self._layout)
-        self._speech, self._sentences = SpeechReader(), Sentences(cfg, task)
+        self._runner, self._speech = Runner(task), SpeechReader()
+        self._sentences = Sentences(cfg, task)
         self._generation: GenerationReport | None = None
         self._add_reports(task)
         if cfg.running_statistics:
@@ -204,8 +203,8 @@ class Criterion(FairseqCriterion):
                 has none its log-probabilities. True demands the first, and False the second.
             read: is given the model's output, and may use its logits.
         """
-        options = HeadOptions(ignore_prefix_size, masked_lm, logits, read)
-        return self._heads(model, sample, options, self._hooks.on_host)[0]
+        plan = Plan(model, sample, logits=logits is not False, read=read)
+        return _checked(self._heads(plan, ignore_prefix_size, masked_lm), plan, logits)[0]
 
     def twin_heads(
         self,
@@ -227,10 +226,19 @@ class Criterion(FairseqCriterion):
         that each has its own `output`. With `same_masks`, a speech model masks the same frames in
         both. The other arguments are those of `head`.
         """
-        options = HeadOptions(ignore_prefix_size, masked_lm, logits, read)
-        how: Any = {"noise": noise, "separate": separate, "same_masks": same_masks}
-        first, second = self._heads(model, sample, options, self._hooks.on_host, views=2, **how)
+        plan = Plan(model, sample, views=2, logits=logits is not False, read=read)
+        plan.noise, plan.separate, plan.same_masks = noise, separate, same_masks
+        first, second = _checked(self._heads(plan, ignore_prefix_size, masked_lm), plan, logits)
         return first, second
+
+    def _heads(self, plan: Plan, prefix: int, first_output: bool) -> list[Head]:
+        return token_heads(
+            self._runner,
+            plan,
+            prefix=prefix,
+            first_output=first_output,
+            on_host=self._hooks.on_host,
+        )
 
     def ctc_heads(
         self,
@@ -248,29 +256,14 @@ class Criterion(FairseqCriterion):
     ) -> list[CtcHead]:
         """Run a CTC model on the batch, for a head per view. They differ by dropout and masks.
 
-        Args:
-            views: 1 or 2.
-            noise: is added to the second view's audio.
-            same_masks: whether both views have the same frames masked.
-            mask_factor: multiplies the model's `mask_prob`.
-            layers: those whose outputs are wanted too, counted from 1.
-            logits: as for `head`, but log-probabilities by default.
-            read: as for `head`.
-            separate: as for `twin_heads`.
+        `mask_factor` multiplies the model's `mask_prob`, and `layers`, counted from 1, are scored
+        too. The other arguments are those of `twin_heads`.
         """
         check_choice("views", str(views), ("1", "2"))
-        return self._ctc_reader(
-            model,
-            sample,
-            views=views,
-            noise=noise,
-            same_masks=same_masks,
-            mask_factor=mask_factor,
-            layers=layers,
-            logits=logits,
-            read=read,
-            separate=separate,
-        )
+        plan = Plan(model, sample, views=views, logits=logits is not False, read=read)
+        plan.noise, plan.separate, plan.same_masks = noise, separate, same_masks
+        plan.mask_factor, plan.layers = mask_factor, layers
+        return _checked(ctc_heads(self._runner, plan), plan, logits)
 
     def encoder_ctc_head(self, model: Model, output: Any, sample: Sample) -> CtcHead:
         """What `model.get_ctc_output` scores, from the `output` of an encoder-decoder."""
@@ -293,7 +286,13 @@ class Criterion(FairseqCriterion):
         net_input, sentences = sample["net_input"], _batch_sizes(sample)["nsentences"]
         results = []
         for inputs in two_views(
-            model, net_input, sentences, self._layout, noise, detach=detach, separate=separate
+            model,
+            net_input,
+            sentences,
+            self._runner.layout,
+            noise,
+            detach=detach,
+            separate=separate,
         ):
             with inputs() as changed:
                 results.append(run(changed))
@@ -302,7 +301,7 @@ class Criterion(FairseqCriterion):
     def chunked_outputs(self, model: Model, sample: Sample, size: int) -> list[Any]:
         """The model's output for each `size` sentences. The backward pass runs each chunk again."""
         sentences = _batch_sizes(sample)["nsentences"]
-        return encode_in_chunks(model, sample["net_input"], sentences, size, self._layout)
+        return encode_in_chunks(model, sample["net_input"], sentences, size, self._runner.layout)
 
     def pretraining_output(self, model: Model, inputs: Sample) -> Any:
         """`model(**inputs)`. HuBERT's and wav2vec 2.0's logits are made in far less memory."""
@@ -324,7 +323,7 @@ class Criterion(FairseqCriterion):
         The encoder runs once for each source.
         """
         model = uncompiled(model)
-        with with_targets(model, sample, targets, self.padding_idx, self._layout) as batch:
+        with with_targets(model, sample, targets, self.padding_idx, self._runner.layout) as batch:
             return self.head(model, batch, ignore_prefix_size=self._sentences.prefix)
 
     def sentence_log_probs(self, model: Model, sample: Sample, targets: Tensor) -> Tensor:
@@ -389,8 +388,9 @@ class Criterion(FairseqCriterion):
                 # A batch with nothing to learn must still take part in the backward pass.
                 trained = (weight for weight in weights(unwrapped) if weight.requires_grad)
                 loss = loss + sum(weight.flatten()[:0].sum() for weight in islice(trained, 1))
-            hooks.faults.note(values.get("terms"))
-            if callable(parts := values.pop("parts", None)):
+            if "terms" in values:
+                hooks.faults.note(values["terms"])
+            if callable(parts := values.pop("parts", None)) and hooks.gradients.every:
                 hooks.gradients.watch(loss, parts)
             return loss
 
@@ -432,6 +432,17 @@ def _config_class(criterion_class: type) -> type:
             "subclass of it"
         )
     return config_class
+
+
+def _checked(heads: list[H], plan: Plan, demands_logits: bool | None) -> list[H]:
+    """Asking for the weight also unpacks them, before the caller's code can change anything."""
+    if heads[0].weight is LOG_PROBS and demands_logits:
+        raise ValueError(
+            f"the criterion asks for logits, but {type(plan.model).__name__} normalises in its own "
+            "way, with no log-softmax at the end; leave out logits=True, and score its "
+            "log-probabilities"
+        )
+    return heads
 
 
 def _batch_sizes(sample: Sample) -> Values:

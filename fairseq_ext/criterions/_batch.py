@@ -1,39 +1,16 @@
-"""One batch as the terms and the likelihood share it: first a `Plan`, and then a `Batch`."""
+"""One batch as the terms and the likelihood share it: what the model made of it, and its losses."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from ..adapters.heads import CtcHead, Head
+from ..adapters.heads import CtcHead, Head, Plan
 from ..adapters.model import States
 from ..adapters.protocols import Model, Sample
-from ..adapters.trainer import Noise, Step
 from ..functional import ObjectiveOutput, RowLoss, Terms, linear_objective
-
-
-@dataclass
-class Plan:
-    """How the model is to be run on `sample`, and what the likelihood weighs. Terms change it."""
-
-    model: Model
-    sample: Sample
-    step: Step
-    views: int = 1
-    scored_views: int = 1
-    noise: Noise | None = None
-    same_masks: bool = True
-    mask_factor: float = 1.0
-    layers: Sequence[int] = ()
-    separate: bool = False
-    logits: bool = False
-    states: bool = False
-    read: Callable[[Any], Any] | None = None
-    likelihood_share: float = 1.0
-    view_share: float = 1.0
-    last_layer_share: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -61,6 +38,7 @@ class Alignments:
     weight: float = 1.0
 
 
+K = TypeVar("K", ViewsKL, TeacherKL)
 FusedLoss = RowLoss | ViewsKL | TeacherKL | Alignments
 """A loss that the likelihood makes in the same pass as its own."""
 
@@ -119,15 +97,13 @@ class Batch:
         return self._refuse("decoder")
 
     def _refuse(self, part: str) -> States:
-        cause = f"{type(self.model).__name__} has no {part} that gives them as fairseq's own do"
-        raise ValueError(
-            f"a term asks for the {part}'s states, but "
-            + (
-                f"{cause}; read them from batch.output"
-                if self.plan.states
-                else "set no plan.states"
+        cause = "set no plan.states"
+        if self.plan.states:
+            cause = (
+                f"{type(self.model).__name__} has no {part} that gives them as fairseq's own do; "
+                "read them from batch.output"
             )
-        )
+        raise ValueError(f"a term asks for the {part}'s states, but {cause}")
 
     @cached_property
     def positions(self) -> list[Head]:
@@ -136,11 +112,8 @@ class Batch:
 
     @cached_property
     def position_weight(self) -> Tensor | None:
-        return (
-            None
-            if self.sentence_weights is None
-            else self.positions[0].per_position(self.sentence_weights)
-        )
+        weights = self.sentence_weights
+        return None if weights is None else self.positions[0].per_position(weights)
 
     def total(self, losses: Tensor) -> Total:
         """Of a loss for each sentence, or of their sum."""
@@ -152,14 +125,18 @@ class Batch:
         self, losses: Mapping[str, FusedLoss], likelihood_weight: float = 0.0, **options: Any
     ) -> tuple[ObjectiveOutput, dict[str, Total]]:
         """One pass over the tiles, with the `options` of `linear_objective`."""
-        pairs, taught, rows = (of_kind(losses, kind) for kind in (ViewsKL, TeacherKL, RowLoss))
+        pairs = {name: x for name, x in losses.items() if isinstance(x, ViewsKL)}
+        taught = {name: x for name, x in losses.items() if isinstance(x, TeacherKL)}
+        rows = {name: x for name, x in losses.items() if isinstance(x, RowLoss)}
+        pair = _joined(pairs) if pairs else ViewsKL(weight=0)
+        lesson = _joined(taught) if taught else TeacherKL(weight=0)
         terms = Terms(
             scored_views=self.plan.scored_views,
-            kl_weight=sum(loss.weight for loss in pairs.values()),
-            kl_on_ignored=_shared(pairs, "on_padding", False),
-            teacher_weight=sum(loss.weight for loss in taught.values()),
-            temperature=_shared(taught, "temperature", 1.0),
-            divergence=_shared(taught, "divergence", "forward"),
+            kl_weight=pair.weight,
+            kl_on_ignored=pair.on_padding,
+            teacher_weight=lesson.weight,
+            temperature=lesson.temperature,
+            divergence=lesson.divergence,
             likelihood_weight=likelihood_weight,
         )
         head, may_read_all = self.positions[0], rows or options.get("token_loss")
@@ -179,23 +156,26 @@ class Batch:
             reduction=self.reduction,
             **options,
         )
-        self._scored_rows = result.kept
-
-        def sums(output: ObjectiveOutput) -> dict[str, Tensor]:
-            found = dict(zip(rows, output.row_losses, strict=True))
-            found.update(dict.fromkeys(pairs, output.kl))
-            return found | dict.fromkeys(taught, output.teacher_kl * terms.temperature**2)
-
-        weighted, plain = sums(result.weighted()), sums(result)
-        return result, {x: Total(losses[x].weight * weighted[x], plain[x]) for x in plain}
+        self._scored_rows, totals = result.kept, {}
+        for name in (*rows, *pairs, *taught):
+            loss, place = losses[name], [*rows, name].index(name)
+            weighted, plain = (_sum_of(loss, place, x) for x in (result.weighted(), result))
+            totals[name] = Total(loss.weight * weighted, plain)
+        return result, totals
 
 
-def of_kind(losses: Mapping[str, FusedLoss], kind: type) -> dict[str, Any]:
-    return {name: loss for name, loss in losses.items() if isinstance(loss, kind)}
+def _joined(losses: Mapping[str, K]) -> K:
+    """The tiles make one KL of each kind, with the sum of their weights."""
+    first, *others = (replace(loss, weight=0) for loss in losses.values())
+    for setting, value in vars(first).items():
+        if any(getattr(other, setting) != value for other in others):
+            raise ValueError(
+                f"{' and '.join(losses)} share one KL, so they need the same {setting}"
+            )
+    return replace(first, weight=sum(loss.weight for loss in losses.values()))
 
 
-def _shared(losses: Mapping[str, Any], setting: str, default: Any) -> Any:
-    values = {getattr(loss, setting) for loss in losses.values()}
-    if len(values) > 1:
-        raise ValueError(f"{' and '.join(losses)} share one KL, so they need the same {setting}")
-    return next(iter(values), default)
+def _sum_of(loss: FusedLoss, place: int, output: ObjectiveOutput) -> Tensor:
+    if isinstance(loss, TeacherKL):
+        return output.teacher_kl * loss.temperature**2
+    return output.kl if isinstance(loss, ViewsKL) else output.row_losses[place]

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from ..adapters.corpora import is_round_robin
+from ..adapters.heads import Plan
 from ..adapters.model import Teacher, watching_states
 from ..adapters.protocols import Model, Sample, Task
 from ..functional import RowLoss
 from ..metrics import Mean, MeanByGroup, ModelValues
 from ._base import Criterion, CriterionConfig, Values
-from ._batch import Batch, FusedLoss, Plan, Total, of_kind
+from ._batch import Batch, FusedLoss, Total
 from ._chosen_terms import (
     choose_terms,
     flags_of_training_terms,
@@ -85,7 +86,8 @@ class Likelihood(Criterion):
             named = [f"{name} ({x})" if str(x) else name for name, x in self.terms.items()]
             weights = f", with {self._term_weights}" if str(self._term_weights) else ""
             logger.info(f"the loss has the terms {', '.join(named)}{weights}")
-        self._unnamed_terms = [term for name, term in TERMS.items() if name not in self.terms]
+        unnamed = (term for name, term in TERMS.items() if name not in self.terms)
+        self._unnamed_terms = [term for term in unnamed if term.is_missed is not Term.is_missed]
         self._views_compared = False
 
     def _add_reports(self, task: Task) -> None:
@@ -148,12 +150,15 @@ class Likelihood(Criterion):
         fused, apart = self._losses(batch, terms, update)
         with torch.no_grad():
             watched: dict[str, Any] = {name: term.loss(batch) for name, term in logged.items()}
-        of_rows = {name: replace(x, weight=0) for name, x in of_kind(watched, RowLoss).items()}
+        of_rows = {
+            name: replace(x, weight=0) for name, x in watched.items() if isinstance(x, RowLoss)
+        }
         values = self.score(batch, fused | of_rows, 1.0)
         totals = values.pop("totals") | apart
         if unmade := fused.keys() - totals.keys():
+            name = min(unmade)
             raise ValueError(
-                f"the term {(name := min(unmade))} gives a {type(fused[name]).__name__}, which a "
+                f"the term {name} gives a {type(fused[name]).__name__}, which a "
                 f"likelihood of {self.predicts} cannot make; leave it out"
             )
         for name, value in watched.items():

@@ -61,7 +61,9 @@ def reports_generation(cfg: Any) -> bool:
 def text_flags_in_use(cfg: Any) -> list[str]:
     """Those that --report-generation reads, of the two that a term may read too."""
     metrics = read_names(cfg.report_generation)
-    return ["generation_post_process"] * bool(metrics) + ["bleu_tokenize"] * ("bleu" in metrics)
+    if "bleu" in metrics:
+        return ["generation_post_process", "bleu_tokenize"]
+    return ["generation_post_process"] if metrics else []
 
 
 def refuse_unreported_metric(cfg: Any, trainer: Any) -> None:

@@ -9,11 +9,12 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from ..adapters.heads import Plan
 from ..adapters.protocols import Task
 from ..functional import RowLoss
 from ..metrics import Statistic
 from ._base import Values
-from ._batch import Batch, FusedLoss, Plan, Total
+from ._batch import Batch, FusedLoss, Total
 from ._flags import flag, own_fields
 
 TERMS: dict[str, type["Term"]] = {}

@@ -16,8 +16,8 @@ from ._deferred import (
     built,
     deferred_linear,
     deferring,
-    projection_behind,
-    share_a_projection,
+    shared_grids,
+    unpack,
 )
 from ._distillation import linear_distillation_loss
 from ._drop_worst import drop_worst
@@ -25,19 +25,18 @@ from ._engine import (
     BACKENDS,
     LOG_PROBS,
     LogProbs,
-    LossOutput,
     Projection,
     RowLoss,
     Rows,
     Terms,
-    TwoViewOutput,
     check_choice,
     check_range,
     not_compiled,
     triton_obstacle,
 )
 from ._host import to_device
-from ._objective import ObjectiveOutput, linear_objective
+from ._objective import linear_objective
+from ._outputs import LossOutput, ObjectiveOutput, TwoViewOutput
 from ._parallel import ALONE, VocabShard
 from ._two_views import linear_two_view_loss, symmetric_kl
 from ._vocab_parallel import VocabParallelCrossEntropy

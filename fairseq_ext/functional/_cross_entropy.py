@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ._engine import LOG_PROBS, LogProbs, LossOutput, Options, objective_fields, projection_of
+from ._engine import LogProbs
+from ._objective import linear_objective
+from ._outputs import LossOutput
 from ._parallel import VocabShard
 
 
@@ -50,18 +52,20 @@ def cross_entropy(
     >>> cross_entropy(logits, target, label_smoothing=0.1, smooth_over="others").loss
     tensor(0.3618)
     """
-    options = Options(
-        label_smoothing,
-        smooth_over,
-        z_loss,
-        ignore_index,
-        reduction,
-        shard,
-        backend,
-        tile_rows,
-        position_weight,
+    return linear_cross_entropy(
+        logits,
+        None,
+        target,
+        label_smoothing=label_smoothing,
+        smooth_over=smooth_over,
+        z_loss=z_loss,
+        ignore_index=ignore_index,
+        position_weight=position_weight,
+        reduction=reduction,
+        shard=shard,
+        backend=backend,
+        tile_rows=tile_rows,
     )
-    return LossOutput(**objective_fields(projection_of([logits], None), target, options))
 
 
 def linear_cross_entropy(
@@ -96,17 +100,19 @@ def linear_cross_entropy(
     >>> out.loss.exp().round(), out.correct, out.count
     (tensor(4.), tensor(1), tensor(2))
     """
-    options = Options(
-        label_smoothing,
-        smooth_over,
-        z_loss,
-        ignore_index,
-        reduction,
-        shard,
-        backend,
-        tile_rows,
-        position_weight,
+    out = linear_objective(
+        [hidden],
+        weight,
+        target,
+        bias=bias,
+        label_smoothing=label_smoothing,
+        smooth_over=smooth_over,
+        z_loss=z_loss,
+        ignore_index=ignore_index,
+        position_weight=position_weight,
+        reduction=reduction,
+        shard=shard,
+        backend=backend,
+        tile_rows=tile_rows,
     )
-    projection = projection_of([hidden], weight, bias)
-    fields = objective_fields(projection, target, options, normalized=weight is LOG_PROBS)
-    return LossOutput(**fields)
+    return LossOutput(out.loss, out.nll, out.correct, out.count)

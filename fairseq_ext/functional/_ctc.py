@@ -95,8 +95,8 @@ def _checked_lengths(name: str, lengths: Lengths, count: int, most: int) -> Tens
             f"{name} must hold {count} integers, one per utterance, got {given.dtype} of shape "
             f"{tuple(given.shape)}"
         )
-    for length in given[(given < 0) | (given > most)][:1]:
-        raise ValueError(f"{name} must be in [0, {most}], got {int(length)}")
+    if stray := given[(given < 0) | (given > most)].tolist():
+        raise ValueError(f"{name} must be in [0, {most}], got {stray[0]}")
     return given.long()
 
 
@@ -118,8 +118,8 @@ def _checked_batch(
     # One more column, since torch refuses a target that has none.
     labels = F.pad(target.cpu().long(), (0, 1))
     labels[torch.arange(labels.shape[1], device="cpu") >= sizes[:, None]] = blank
-    for stray in labels[(labels < 0) | (labels >= classes)][:1]:
-        raise ValueError(f"target {int(stray)} is out of range for a vocabulary of {classes}")
+    if stray := labels[(labels < 0) | (labels >= classes)].tolist():
+        raise ValueError(f"target {stray[0]} is out of range for a vocabulary of {classes}")
     return _Batch(labels, frames, sizes)
 
 
@@ -244,7 +244,10 @@ def _tiled(
     blank: int,
     zero_infinity: bool,
     weights: Tensor | None,
-    how: dict[str, Any],
+    *,
+    summed: bool,
+    backend: str,
+    tile_rows: int | None,
 ) -> tuple[Tensor, Tensor]:
     hidden = projection.views[0]
     count, length, device = len(hidden), hidden.shape[1], hidden.device
@@ -263,14 +266,22 @@ def _tiled(
     if shares is not None:
         shares = shares.masked_fill_(zeroed[:, None, None], 0).flatten(0, 1)[index]
     frames = _Frames(classes, utterance, shares)
-    loss, report = tiled_loss(frames, projection, index, weights=weights[utterance], **how)
+    loss, report = tiled_loss(
+        frames,
+        projection,
+        index,
+        weights=weights[utterance],
+        summed=summed,
+        backend=backend,
+        tile_rows=tile_rows,
+    )
 
     def per_utterance(values: Tensor) -> Tensor:
         return values.new_zeros(count * length).index_copy(0, index, values).view(count, -1).sum(1)
 
     nll = aligned + per_utterance(report["per_frame"]).masked_fill_(zeroed, 0)
     aligned = aligned * weights
-    return loss + aligned.sum() if how["summed"] else per_utterance(loss) + aligned, nll
+    return loss + aligned.sum() if summed else per_utterance(loss) + aligned, nll
 
 
 @not_compiled
@@ -329,8 +340,16 @@ def linear_ctc_loss(
         nll = to_device(torch.where(too_short, torch.inf, 0).to(wide), hidden.device)
         nll = nll + sum(x.flatten()[:0].sum() for x in projection.tensors if x is not None)
     elif projection.weight is not None:
-        how = {"summed": summed, "backend": backend, "tile_rows": tile_rows}
-        loss, nll = _tiled(projection, batch, blank, zero_infinity, weights, how)
+        loss, nll = _tiled(
+            projection,
+            batch,
+            blank,
+            zero_infinity,
+            weights,
+            summed=summed,
+            backend=backend,
+            tile_rows=tile_rows,
+        )
         return CtcOutput(loss, nll, too_short)
     else:
         log_probs = hidden.to(wide) if weight is LOG_PROBS else hidden.log_softmax(-1, dtype=wide)

@@ -6,16 +6,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ._engine import (
-    LOG_PROBS,
-    LogProbs,
-    LossOutput,
-    Options,
-    Rows,
-    not_compiled,
-    objective_fields,
-    projection_of,
-)
+from ._engine import LogProbs, Rows, not_compiled
+from ._objective import linear_objective
+from ._outputs import LossOutput
 
 
 class _OfRows:
@@ -57,14 +50,15 @@ def linear_loss(
     >>> linear_loss(brier, torch.ones(3, 8), torch.zeros(4, 8), torch.tensor([0, 2, -100])).loss
     tensor(0.7500)
     """
-    options = Options(
+    out = linear_objective(
+        [hidden],
+        weight,
+        target,
+        bias=bias,
+        token_loss=_OfRows(function),
         ignore_index=ignore_index,
+        position_weight=position_weight,
         reduction=reduction,
         tile_rows=tile_rows,
-        position_weight=position_weight,
-        token_loss=_OfRows(function),
     )
-    projection = projection_of([hidden], weight, bias)
-    return LossOutput(
-        **objective_fields(projection, target, options, normalized=weight is LOG_PROBS)
-    )
+    return LossOutput(out.loss, out.nll, out.correct, out.count)

@@ -4,16 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ._engine import (
-    LOG_PROBS,
-    LogProbs,
-    Options,
-    Terms,
-    TwoViewOutput,
-    check_range,
-    objective_fields,
-    projection_of,
-)
+from ._engine import LogProbs, Terms, check_range
+from ._objective import linear_objective
+from ._outputs import TwoViewOutput
 
 
 def linear_distillation_loss(
@@ -53,23 +46,20 @@ def linear_distillation_loss(
     tensor(0.6931)
     """
     check_range("alpha", alpha, 0, 1)
-    options = Options(
-        label_smoothing,
-        smooth_over,
-        z_loss,
-        ignore_index,
-        reduction,
-        None,
-        backend,
-        tile_rows,
-        position_weight,
-    )
-    fields = objective_fields(
-        projection_of([hidden], weight, bias),
+    out = linear_objective(
+        [hidden],
+        weight,
         target,
-        options,
-        Terms(teacher_weight=alpha, temperature=temperature),
-        [projection_of([teacher_hidden], teacher_weight, teacher_bias)],
-        normalized=weight is LOG_PROBS,
+        bias=bias,
+        terms=Terms(teacher_weight=alpha, temperature=temperature),
+        teachers=[(teacher_hidden, teacher_weight, teacher_bias)],
+        label_smoothing=label_smoothing,
+        smooth_over=smooth_over,
+        z_loss=z_loss,
+        ignore_index=ignore_index,
+        position_weight=position_weight,
+        reduction=reduction,
+        backend=backend,
+        tile_rows=tile_rows,
     )
-    return TwoViewOutput(kl=fields.pop("teacher_kl"), **fields)
+    return TwoViewOutput(out.loss, out.nll, out.correct, out.count, out.teacher_kl)

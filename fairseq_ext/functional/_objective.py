@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -13,55 +12,27 @@ from ._engine import (
     CROSS_ENTROPY,
     LOG_PROBS,
     LogProbs,
+    Objective,
     Options,
+    Positions,
+    Projection,
     RowFunction,
     RowLoss,
+    RowObjective,
+    SoftmaxObjective,
+    Stats,
     Terms,
-    TwoViewOutput,
+    check_projection,
     check_range,
+    locate,
     not_compiled,
     projection_of,
-    reduce,
-    score_terms,
+    scaled,
+    score_log_probs,
+    tiled_loss,
 )
+from ._outputs import ObjectiveOutput
 from ._parallel import VocabShard
-
-_TERMS = {"kl", "teacher_kl", "row_losses"}
-
-
-@dataclass(frozen=True)
-class ObjectiveOutput(TwoViewOutput):
-    """A `LossOutput` with the divergences, as detached and unweighted sums in nats.
-
-    Attributes:
-        kl: the views' symmetric KL; 0 with one view.
-        teacher_kl: the scored views' KL from the teachers; 0 with none.
-        row_losses: one for each `RowLoss`.
-        kept: how many of the `count` positions drop-worst has left in `loss` and those three.
-    """
-
-    teacher_kl: Tensor
-    row_losses: Tensor
-    kept: int
-    _rows: Any = field(default=None, repr=False, compare=False)
-
-    def nll_by_position(self) -> Tensor:
-        """What `nll` adds up, in the target's shape."""
-        positions, values, _ = self._rows
-        return positions.spread(values["nll"])
-
-    def weighted(self) -> ObjectiveOutput:
-        """With `position_weight` in the sums of the KLs and the row losses."""
-        positions, values, _ = self._rows
-        names = () if positions.weights is None else values.keys() & _TERMS
-        return replace(self, **{name: (values[name] * positions.weights).sum(-1) for name in names})
-
-    def weight_by_position(self) -> Tensor:
-        """`position_weight` in the target's shape, or 1; but 0 where it is ignored or dropped."""
-        positions, values, dropped = self._rows
-        weights = torch.ones_like(values["nll"]) if positions.weights is None else positions.weights
-        weights = weights if positions.targets.live is None else weights * positions.targets.live
-        return positions.spread(weights if dropped is None else weights.index_fill(0, dropped, 0))
 
 
 @not_compiled
@@ -115,42 +86,113 @@ def linear_objective(
     tensor(2.0794)
     """
     options = Options(
-        label_smoothing,
-        smooth_over,
-        z_loss,
-        ignore_index,
-        reduction,
-        shard,
-        backend,
-        tile_rows,
-        position_weight,
-        token_loss,
-        row_losses,
+        label_smoothing=label_smoothing,
+        smooth_over=smooth_over,
+        z_loss=z_loss,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        shard=shard,
+        backend=backend,
+        tile_rows=tile_rows,
+        position_weight=position_weight,
+        token_loss=token_loss,
+        row_losses=row_losses,
     )
-    check_range("drop_worst_ratio", drop_worst_ratio, 0, 1, open_high=True)
     if isinstance(views, Tensor):
         raise ValueError("views must be a list of one or two tensors, got a tensor")
-    if drop_worst_ratio and (target is None or not terms.scored_views):
+    terms.check_against(len(views), len(teachers))
+    check_range("drop_worst_ratio", drop_worst_ratio, 0, 1, open_high=True)
+    is_scored = target is not None and terms.scored_views > 0
+    if drop_worst_ratio and not is_scored:
         raise ValueError("drop_worst_ratio ranks by cross-entropy, so it needs a scored target")
-    values, positions = score_terms(
-        projection_of(views, weight, bias),
-        target,
-        options,
-        terms,
-        [projection_of([hidden], *linear_map) for hidden, *linear_map in teachers],  # type: ignore[arg-type]
-        weight is LOG_PROBS,
-        per_position=drop_worst_ratio > 0,
-    )
+    if token_loss and not is_scored:
+        raise ValueError("token_loss needs a scored target")
+    if weight is LOG_PROBS and (z_loss or shard is not None):
+        raise ValueError("z_loss and shard need logits, not LOG_PROBS")
+
+    kind = "logits" if weight is None else "hidden"
+    names = [kind] if len(views) == 1 else [f"{kind}_a", f"{kind}_b"]
+    projection = projection_of(views, weight, bias)
+    projection, positions = locate(projection, names, target, options, terms.kl_on_ignored)
+    theirs = [_checked_teacher(teacher, projection, positions) for teacher in teachers]
+    share = terms.likelihood_share
+    terms = replace(terms, likelihood_weight=0) if token_loss else terms
+    # A model that normalises in its own way is scored on its log-probabilities as they are.
+    is_apart = weight is LOG_PROBS and is_scored
+    values: Stats = {}
+    if not is_apart or len(views) > 1 or teachers or token_loss or row_losses:
+        supervised = target is not None and not is_apart
+        softmax = SoftmaxObjective(
+            positions.targets, terms, len(views), len(teachers), supervised=supervised
+        )
+        objective: Objective = softmax
+        if token_loss or row_losses:
+            objective = RowObjective(
+                softmax, positions, options, share, has_target=target is not None
+            )
+            objective.refuse_what_tiles_would_get_wrong(projection.logit_dtype())
+        loss, values = tiled_loss(
+            objective,
+            projection,
+            positions.index,
+            summed=reduction != "none" and not drop_worst_ratio,
+            backend=backend if objective.has_kernel else "torch",
+            tile_rows=tile_rows,
+            shard=positions.shard,
+            teachers=theirs,
+            weights=positions.weights,
+        )
+        values = {**values, "loss": loss}
+    if is_apart:
+        values = _with_log_probs(values, projection, positions, terms, bool(token_loss))
+
     kept, dropped = int(positions.count * (1 - drop_worst_ratio)), None
     if drop_worst_ratio:
         losses, live = values["first_loss"].detach(), positions.targets.live
         losses = losses if live is None else losses.where(live, -torch.inf)
         # A stable sort breaks ties the same way on every device.
         dropped = losses.sort(stable=True).indices[len(losses) - positions.count + kept :]
-        for name in values.keys() & {"loss", *_TERMS}:
+        for name in values.keys() & {"loss", "kl", "teacher_kl", "row_losses"}:
             values[name] = values[name].index_fill(-1, dropped, 0)
-    fields = reduce(values, positions, reduction, kept)
-    nothing = fields["nll"].new_zeros(())
-    absent = {"kl": nothing, "teacher_kl": nothing, "row_losses": nothing[None][:0]}
-    reported = {name: value for name, value in values.items() if name != "loss"}
-    return ObjectiveOutput(kept=kept, _rows=(positions, reported, dropped), **{**absent, **fields})
+    loss = values.pop("loss")
+    if reduction == "none":
+        loss = positions.spread(loss)
+    elif loss.dim():
+        loss = loss.sum()
+    loss = loss / max(kept, 1) if reduction == "mean" else loss
+    nll, correct = values["nll"].sum(-1), values["correct"].sum(-1)
+    count = positions.index.new_full((), positions.count)
+    return ObjectiveOutput(loss, nll, correct, count, kept, positions, values, dropped)
+
+
+def _with_log_probs(
+    values: Stats, projection: Projection, positions: Positions, terms: Terms, is_ranked: bool
+) -> Stats:
+    """Adds their cross-entropy to what the tiles gave. With `is_ranked`, those rank the rows."""
+    scored = projection.views[: terms.scored_views]
+    own = score_log_probs(scored, positions.index, positions.targets)
+    loss = scaled(own["loss"], terms.likelihood_share)
+    loss = loss if positions.weights is None else loss * positions.weights
+    if values:
+        loss = values["loss"] + (loss if values["loss"].dim() else loss.sum())
+    ranks = {"first_loss": values["first_loss"]} if is_ranked else {}
+    return {**values, **own, "loss": loss, **ranks}
+
+
+def _checked_teacher(
+    given: tuple[Tensor, Tensor | LogProbs | None, Tensor | None],
+    student: Projection,
+    positions: Positions,
+) -> Projection:
+    hidden, weight, bias = given
+    teacher = projection_of([hidden], weight, bias)
+    if positions.shard is not None:
+        raise ValueError("teachers do not work with a sharded vocabulary")
+    try:
+        check_projection(teacher, ["teacher_hidden"])
+    except ValueError as problem:
+        raise ValueError(f"in the teacher, {problem}") from None
+    ours, theirs = ((*x.views[0].shape[:-1], x.width) for x in (student, teacher))
+    if ours != theirs:
+        raise ValueError(f"the student's logits have shape {ours} but the teacher's {theirs}")
+    return teacher

@@ -4,15 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ._engine import (
-    LOG_PROBS,
-    LogProbs,
-    Options,
-    Terms,
-    TwoViewOutput,
-    objective_fields,
-    projection_of,
-)
+from ._engine import LogProbs, Terms
+from ._objective import linear_objective
+from ._outputs import TwoViewOutput
 from ._parallel import VocabShard
 
 
@@ -25,8 +19,8 @@ def symmetric_kl(logits_a: Tensor, logits_b: Tensor) -> Tensor:
     >>> symmetric_kl(torch.tensor([[0.8, 0.2]]).log(), torch.tensor([[0.5, 0.5]]).log())
     tensor([0.4159])
     """
-    logits, terms = projection_of([logits_a, logits_b], None), Terms(scored_views=0, kl_weight=1)
-    return objective_fields(logits, None, Options(reduction="none"), terms)["loss"]
+    terms = Terms(scored_views=0, kl_weight=1)
+    return linear_objective([logits_a, logits_b], None, None, terms=terms, reduction="none").loss
 
 
 def linear_two_view_loss(
@@ -69,18 +63,20 @@ def linear_two_view_loss(
     >>> linear_two_view_loss(hidden, hidden, weight, torch.tensor([0, 1]), kl_weight=1.0).kl
     tensor(0.)
     """
-    options = Options(
-        label_smoothing,
-        smooth_over,
-        z_loss,
-        ignore_index,
-        reduction,
-        shard,
-        backend,
-        tile_rows,
-        position_weight,
+    out = linear_objective(
+        [hidden_a, hidden_b],
+        weight,
+        target,
+        bias=bias,
+        terms=Terms(scored_views=scored_views, kl_weight=kl_weight, kl_on_ignored=kl_on_ignored),
+        label_smoothing=label_smoothing,
+        smooth_over=smooth_over,
+        z_loss=z_loss,
+        ignore_index=ignore_index,
+        position_weight=position_weight,
+        reduction=reduction,
+        shard=shard,
+        backend=backend,
+        tile_rows=tile_rows,
     )
-    terms = Terms(scored_views=scored_views, kl_weight=kl_weight, kl_on_ignored=kl_on_ignored)
-    projection = projection_of([hidden_a, hidden_b], weight, bias)
-    fields = objective_fields(projection, target, options, terms, normalized=weight is LOG_PROBS)
-    return TwoViewOutput(**fields)
+    return TwoViewOutput(out.loss, out.nll, out.correct, out.count, out.kl)

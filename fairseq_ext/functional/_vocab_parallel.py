@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ._engine import LossOutput, Options, Projection, localise, not_compiled, objective_fields
+from ._engine import Options, Projection, localise, not_compiled
+from ._objective import linear_objective
+from ._outputs import LossOutput
 from ._parallel import VocabShard, all_gather, all_reduce, local, rank_in, replicated, with_value
 
 
@@ -39,7 +40,7 @@ class VocabParallelCrossEntropy(nn.Module):
             raise ValueError("the mesh determines the shard; leave out shard=")
         self._batch_groups = [mesh.get_group(index) for index in range(mesh.ndim)]
         self._vocab_group = self._batch_groups.pop(int(axis))
-        self._options = Options(**options)
+        self._options, self._reduction = options, Options(**options).reduction
 
     @not_compiled
     def forward(
@@ -63,13 +64,11 @@ class VocabParallelCrossEntropy(nn.Module):
             None if tensor is None else replicated(tensor, self._batch_groups)
             for tensor in (projection.weight, projection.bias)
         )
-        reduction = self._options.reduction
-        options = replace(
-            self._options, shard=shard, reduction="none" if reduction == "none" else "sum"
-        )
+        reduction = self._reduction
+        options = {**self._options, "reduction": "none" if reduction == "none" else "sum"}
         try:
-            own = LossOutput(
-                **objective_fields(replace(projection, weight=weight, bias=bias), target, options)
+            own = linear_objective(
+                projection.views, weight, target, bias=bias, shard=shard, **options
             )
         except ValueError:
             # The other vocabulary groups are about to wait for this one.

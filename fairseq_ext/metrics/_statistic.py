@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -85,6 +86,7 @@ class Named(Statistic):
         return None if self.optional else self._entry()
 
 
+@cache
 def fairseq_metrics() -> Any:
     # Importing fairseq registers the criterions, which import this package: it cannot come first.
     from fairseq.logging import metrics

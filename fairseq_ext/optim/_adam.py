@@ -12,7 +12,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..compat.optimizer_name import OPTIMIZER
 from ._chunks import Chunk, buffer_size, cut, in_even_parts, lent_memory
-from ._kernel import Kernel, Operands, Step, kernel_for
+from ._kernel import AdamStep, Kernel, Operands, kernel_for
 from ._stored import MOMENTS, read_state, write_state
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -41,7 +41,7 @@ class _Cohort(NamedTuple):
         number = self.states[0]["step"] + 1
         for state in self.states:
             state["step"] = number
-        step = Step(self.group, number, scale.new_full((), number), scale)
+        step = AdamStep(self.group, number, scale.new_full((), number), scale)
         if states := self.states[: len(self.wide)]:
             operands = Operands(
                 [parameter.data for parameter in self.wide],

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._kernel import Kernel, Operands, Step
+from ._kernel import AdamStep, Kernel, Operands
 
 # On a GPU a chunk is what one launch over a list of tensors can take. On a CPU it stays in cache.
 _GPU_CHUNK, _CPU_CHUNK = 2**24, 2**19
@@ -113,7 +113,7 @@ class Chunk:
             [x.of(state[x.parameter]["exp_avg_sq"]) for x in pieces],
         )
 
-    def update(self, kernel: Kernel, step: Step) -> None:
+    def update(self, kernel: Kernel, step: AdamStep) -> None:
         operands, wide, narrow, absent, own = self._operands, [], [], [], []
         for (parameter, rows), view in zip(self._sources, operands.gradients, strict=True):
             # Read anew, since quant-noise gives a parameter other memory in each pass.

@@ -21,7 +21,7 @@ class Operands(NamedTuple):
     squares: list[Tensor]
 
 
-class Step(NamedTuple):
+class AdamStep(NamedTuple):
     """The gradients are divided by `scale`. `counter` is `number` on their device."""
 
     group: Mapping[str, Any]
@@ -30,10 +30,10 @@ class Step(NamedTuple):
     scale: Tensor
 
 
-Kernel = Callable[[Operands, Step], None]
+Kernel = Callable[[Operands, AdamStep], None]
 
 
-def fused(operands: Operands, step: Step) -> None:
+def fused(operands: Operands, step: AdamStep) -> None:
     group, (beta1, beta2) = step.group, step.group["betas"]
     torch._fused_adamw_(
         *operands,
@@ -51,7 +51,7 @@ def fused(operands: Operands, step: Step) -> None:
     )
 
 
-def plain(operands: Operands, step: Step) -> None:
+def plain(operands: Operands, step: AdamStep) -> None:
     group, (beta1, beta2) = step.group, step.group["betas"]
     rate = group["lr"] * math.sqrt(1 - beta2**step.number) / (1 - beta1**step.number)
     for weight, gradient, mean, square in zip(*operands, strict=True):
@@ -68,7 +68,7 @@ def _trial(kernel: Kernel, device: torch.device) -> Tensor:
     wave[3].square_()
     parts = [[part.clone() for part in row.split([5, 69_996])] for row in wave]
     group = {"lr": 0.1, "betas": (0.9, 0.98), "eps": 0.01, "weight_decay": 0.1}
-    step = Step(group, 3, wave.new_full((), 3), wave.new_full((), 4))
+    step = AdamStep(group, 3, wave.new_full((), 3), wave.new_full((), 4))
     kernel(operands := Operands(*parts), step)
     return torch.cat([*operands.weights, *operands.means, *operands.squares])
 

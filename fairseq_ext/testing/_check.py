@@ -105,7 +105,7 @@ def check_criterion(
         tolerance: for a gradient, as a share of the largest.
     """
     skip = [skip] if isinstance(skip, str) else skip
-    for rule in set(skip) - RULES.keys():
+    if rule := next((x for x in skip if x not in RULES), None):
         raise ValueError(f"skip names {rule!r}, which is no rule; choose from {', '.join(RULES)}")
     if ranks not in (1, 2):
         raise ValueError(f"ranks must be 1 or 2, got {ranks}")

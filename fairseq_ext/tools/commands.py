@@ -19,5 +19,5 @@ def check_data_folder(output: Path) -> None:
         "drops a space at the end of a path": path != path.rstrip(),
         "cannot store a path that has a control character": any(x < " " for x in path),
     }
-    for fault in filter(faults.get, faults):
+    if fault := next(filter(faults.get, faults), None):
         raise InputError(f"--output is {path!r}, and fairseq {fault}; choose another folder")

@@ -362,7 +362,7 @@ def test_the_joint_criterion_fuses_a_large_ctc_head(data, tmp_path):
         ours.encoder_ctc_head(model, output, sample),
         model.get_ctc_output(output, {}),
     )
-    assert head.weight is model.encoder.ctc_proj.weight and head.lengths.equal(lengths)
+    assert head.weight.is_set_to(model.encoder.ctc_proj.weight) and head.lengths.equal(lengths)
     assert seen.largest < head.features.shape[:2].numel() * len(head.weight)
     model.encoder.ctc_proj.register_forward_hook(lambda _, __, logits: logits / 2)
     assert_same_loss(ours(model, sample)[0], stock(model, sample)[0], model, tolerance=2e-3)

@@ -3,4 +3,4 @@
 # ruff: noqa: F401
 from .chunks import encode_in_chunks
 from .layout import BatchLayout
-from .views import Inputs, NoiseFunction, as_they_are, split_views, two_views
+from .views import Inputs, NoiseFunction, split_views, two_views

@@ -26,10 +26,6 @@ Inputs = Callable[[], AbstractContextManager[Mapping[str, Any]]]
 """Gives the model's arguments for the length of one pass."""
 
 
-def as_they_are(net_input: Mapping[str, Any]) -> Inputs:
-    return lambda: nullcontext(net_input)
-
-
 def two_views(
     model: Any,
     net_input: Mapping[str, Any],

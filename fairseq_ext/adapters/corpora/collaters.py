@@ -20,7 +20,7 @@ _REPEAT = "fairseq_ext_repeat"
 _NO_CORPUS = -1
 
 
-class Table(NamedTuple):
+class RowMarks(NamedTuple):
     """For each part of a dataset, its place among all corpora and its weight; and each line's."""
 
     places: np.ndarray
@@ -47,7 +47,7 @@ class Table(NamedTuple):
 class ById:
     """For a dataset whose ids say where a row is from, or whose rows are all of one part."""
 
-    def __init__(self, dataset: Any, table: Table, locate: Callable[..., Any] | None) -> None:
+    def __init__(self, dataset: Any, table: RowMarks, locate: Callable[..., Any] | None) -> None:
         self.dataset, self._table, self._locate = dataset, table, locate
 
     def _collate(self, items: Sequence[Any], **options: Any) -> Any:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...files.weights import read_weights
 from . import origins
-from .collaters import CORPUS, WEIGHT, ById, ByPart, EachLineOnce, Numbered, Table
+from .collaters import CORPUS, WEIGHT, ById, ByPart, EachLineOnce, Numbered, RowMarks
 
 _NO_LINES = (
     "--sentence-weights does not work with {task}, since {reason}; a translation task can weigh "
@@ -116,11 +116,11 @@ class Corpora:
 
     def _table(
         self, training: bool, names: Sequence[str], lines: int = 0, kept: np.ndarray | None = None
-    ) -> Table:
+    ) -> RowMarks:
         self.names += [name for name in names if name not in self.names]
         places = np.array([self.names.index(name) for name in names], np.int64)
         if not training:
-            return Table(places)
+            return RowMarks(places)
         for name in self._by_name:
             if name not in names:
                 raise ValueError(
@@ -139,7 +139,7 @@ class Corpora:
             )
             by_line = by_line if kept is None else by_line[kept]
         _in_use[self._task] = ", and ".join(parts)
-        return Table(places, weights, by_line)
+        return RowMarks(places, weights, by_line)
 
 
 def _unmark(dataset: Any) -> None:
@@ -153,7 +153,7 @@ def _in_pair(number: int, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.full_like(ids, number), ids
 
 
-def _mark_pairs(dataset: Any, table: Table) -> None:
+def _mark_pairs(dataset: Any, table: RowMarks) -> None:
     if isinstance(dataset, RoundRobinZipDatasets):
         for number, part in enumerate(dataset.datasets.values()):
             part.collater = ById(part, table, partial(_in_pair, number))

@@ -1,8 +1,9 @@
-"""Finding a model's head, and lining it up with the batch."""
+"""Running a model with its logits deferred, and lining those up with the batch."""
 
 # ruff: noqa: F401
-from .ctc import CtcHead, CtcReader, encoder_ctc_head
 from .finder import HeadFinder
-from .head import Head
-from .reader import HeadOptions, HeadReader
+from .frames import ctc_heads, encoder_ctc_head
+from .head import CtcHead, Head, Views
 from .report import NO_PROJECTION, HeadReport
+from .runner import Plan, Runner
+from .tokens import token_heads

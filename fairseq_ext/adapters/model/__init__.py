@@ -8,7 +8,7 @@ from .fingerprints import KEY, PROGRESS, changed_dictionaries, fingerprints
 from .masking import SharedMasks, masking_times
 from .ngrams import block_repeats
 from .recognisers import framing, match_units, store_hubert_encoder
-from .speech_encoder import KEPT_LAYERS, blank_padding, count_layers, keeping_layers, reading_layers
+from .speech_encoder import blank_padding, count_layers, reading_layers
 from .states import States, watching_states
 from .suitability import check_vocabulary, class_names_of, mismatch, refuse_if_unsuited
 from .teacher import Teacher, is_teacher

@@ -18,9 +18,6 @@ _DRAW = "compute_mask_indices"
 @contextmanager
 def masking_times(model: Any, factor: float) -> Iterator[None]:
     """Multiply the model's `mask_prob` by `factor`."""
-    if factor == 1:
-        yield
-        return
     modules = list(model.modules())
     owner = next((module for module in modules if "mask_prob" in vars(module)), None)
     if owner is None:

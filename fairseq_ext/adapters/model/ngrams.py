@@ -22,6 +22,7 @@ class _UpToStep(nn.Module):
 
 
 def block_repeats(original: Callable[..., None], generator: Any, *args: Any, **kwargs: Any) -> None:
+    """Makes --no-repeat-ngram-size work."""
     original(generator, *args, **kwargs)
     blocker = generator.repeat_ngram_blocker
     if blocker is not None and not blocker.use_extension:

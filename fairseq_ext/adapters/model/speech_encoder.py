@@ -14,8 +14,6 @@ from torch import Tensor
 from ...compat.older import features_of
 from .wrappers import replaced, uncompiled
 
-KEPT_LAYERS = "fairseq_ext_layers"
-
 
 def _encoder(model: Any) -> tuple[Any, Sequence[Any]]:
     """That of speech to text, or else one of the kind of wav2vec 2.0's, and its layers."""
@@ -35,44 +33,21 @@ def count_layers(model: Any) -> int:
     return len(_encoder(model)[1])
 
 
-def _encoder_below(model: Any, numbers: Sequence[int]) -> tuple[Any, Sequence[Any]]:
-    if max(numbers) >= (last := count_layers(model)):
-        raise ValueError(
-            f"--inter-ctc-layers must be below the model's last layer, {last}, got {max(numbers)}"
-        )
-    return _encoder(model)
-
-
 @contextmanager
-def keeping_layers(model: Any, numbers: Sequence[int]) -> Iterator[None]:
-    """Have an encoder-decoder's output hold these layers' states, for `encoder_ctc_head`."""
-    encoder, states = _encoder_below(model, numbers)[0], list[Tensor]()
-
-    def keep(_encoder: Any, _args: Any, output: dict[str, Any]) -> dict[str, Any]:
-        norm = getattr(encoder, "layer_norm", None) or (lambda state: state)
-        # A frozen encoder's norm stays frozen.
-        with torch.set_grad_enabled(output["encoder_out"][0].requires_grad):
-            return {**output, KEPT_LAYERS: [norm(state) for state in states[-len(numbers) :]]}
-
-    with ExitStack() as hooks:
-        for number in numbers:
-            layer = encoder.transformer_layers[number - 1]
-            hooks.enter_context(layer.register_forward_hook(lambda _, __, x: states.append(x)))
-        hooks.enter_context(encoder.register_forward_hook(keep))
-        yield
-
-
-@contextmanager
-def reading_layers(model: Any, numbers: Sequence[int], states: list[Tensor]) -> Iterator[None]:
-    """Fill `states` with these layers' outputs after the final norm, `[T, B, D]`.
+def reading_layers(model: Any, numbers: Sequence[int]) -> Iterator[list[Tensor]]:
+    """Gives a list that a pass fills with these layers' outputs after the final norm, `[T, B, D]`.
 
     Layers count from 1. One that LayerDrop skips hands its input on.
     """
-    if not numbers:
-        yield
-        return
-    (encoder, layers), inputs = _encoder_below(model, numbers), {}
-    extract_features = encoder.extract_features
+    encoder, layers = _encoder(model)
+    if max(numbers) >= len(layers):
+        raise ValueError(
+            f"--inter-ctc-layers must be below the model's last layer, {len(layers)}, got "
+            f"{max(numbers)}"
+        )
+    states: list[Tensor] = []
+    inputs: dict[int, Tensor] = {}
+    extract_features: Any = getattr(encoder, "extract_features", None)
 
     def note_input(place: int, _layer: Any, args: tuple[Tensor, ...]) -> None:
         inputs[place] = args[0]
@@ -88,14 +63,23 @@ def reading_layers(model: Any, numbers: Sequence[int], states: list[Tensor]) -> 
         states[:] = map(encoder.layer_norm, own) if encoder.layer_norm_first else own
         return result
 
-    with ExitStack() as hooks, replaced(encoder, extract_features=extract_and_read):
+    def read(_encoder: Any, _args: Any, output: dict[str, Any]) -> None:
+        norm = getattr(encoder, "layer_norm", None) or (lambda state: state)
+        with torch.set_grad_enabled(output["encoder_out"][0].requires_grad):
+            states[:] = [norm(inputs[number]) for number in numbers]
+
+    with ExitStack() as hooks:
         for place, layer in enumerate(layers):
             hooks.enter_context(layer.register_forward_pre_hook(partial(note_input, place)))
-        yield
+        if isinstance(encoder, TransformerEncoder):
+            hooks.enter_context(replaced(encoder, extract_features=extract_and_read))
+        else:
+            hooks.enter_context(encoder.register_forward_hook(read))
+        yield states
 
 
 def blank_padding(original: Callable[..., Tensor], model: Any, output: Any) -> Tensor:
-    """Stands in for `HubertCtc.get_logits`, which means to do this but changes only a copy."""
+    """Keeps decoders from reading padded frames. HuBERT means to, but changes only a copy."""
     logits, padding = original(model, output), output["encoder_padding_mask"]
     if padding is None:
         return logits

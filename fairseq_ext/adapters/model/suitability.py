@@ -31,7 +31,7 @@ def class_names_of(thing: Any) -> list[str]:
     """Of its class and that one's bases. Only fairseq's are bare, so no namesake passes for one."""
     return [
         cls.__name__ if _FAIRSEQS.match(cls.__module__) else f"{cls.__module__}.{cls.__name__}"
-        for cls in type(uncompiled(thing)).__mro__
+        for cls in (thing if isinstance(thing, type) else type(uncompiled(thing))).__mro__
     ]
 
 

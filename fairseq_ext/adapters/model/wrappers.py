@@ -49,7 +49,7 @@ def has_checkpointed_layers(model: nn.Module) -> bool:
 
 def communicates(model: nn.Module, training: bool = True) -> bool:
     """Whether its passes start collectives, so that all ranks must make the same ones."""
-    known = (FullyShardedDataParallel, BaseLayer, *[nn.SyncBatchNorm] * training)
+    known = (FullyShardedDataParallel, BaseLayer, *([nn.SyncBatchNorm] if training else []))
     return (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1) and any(
         isinstance(module, known) or getattr(module, "communicates", None) is True
         for module in model.modules()

@@ -110,6 +110,7 @@ class TrainerHooks:
         self._calls += 1
 
     def attach(self, original: Original, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        """Refuses idle flags, maximises a score, and fits --ddp-backend to the criterion."""
         original(trainer, *args, **kwargs)
         TrainerHooks.latest = ref(self)
         model = trainer.get_model()
@@ -146,9 +147,11 @@ class TrainerHooks:
     def train_iterator(
         self, original: Original, trainer: Trainer, *args: Any, **kwargs: Any
     ) -> Any:
+        """Follows the loader's random streams, so that a resumed run gets the same."""
         return self.stored.streams.follow(trainer, partial(original, trainer, *args, **kwargs))
 
     def begin_epoch(self, original: Original, trainer: Trainer, epoch: int) -> None:
+        """Checks the job before its first update, and notes the epoch."""
         self.progress.epoch = epoch
         if not self._begun:
             self._begun = True
@@ -160,6 +163,7 @@ class TrainerHooks:
         original(trainer, epoch)
 
     def next_batch(self, original: Original, iterator: Any) -> Any:
+        """Times the wait for data."""
         started = time.perf_counter()
         batch = original(iterator)
         if isinstance(iterator, GroupedIterator):  # only training groups its batches
@@ -171,12 +175,14 @@ class TrainerHooks:
     def train_step(
         self, original: Original, trainer: Trainer, samples: Any, *args: Any, **kwargs: Any
     ) -> Output | None:
+        """Fills self.step, and watches the update."""
         update = partial(original, trainer, samples, *args, **kwargs)
         if self.monitor is not None:
             update = partial(self.monitor, trainer, update)
         update = partial(self.faults.around_update, update)
         update = partial(trainer.get_criterion().around_update, update)
-        self.gradients.begin_update(trainer)
+        if self.gradients.every:
+            self.gradients.begin_update(trainer)
         with (
             self._stepping(trainer, samples),
             self.stored.streams.updating(samples),
@@ -187,6 +193,7 @@ class TrainerHooks:
     def valid_step(
         self, original: Original, trainer: Trainer, sample: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        """Fills self.step, on a second try too."""
         # Out of memory, the trainer tries again with the batch that stood in for an empty one.
         sample = {} if self.in_step and self.step.is_dummy_batch else sample
         with self._stepping(trainer, None):
@@ -195,6 +202,7 @@ class TrainerHooks:
     def prepare_sample(
         self, original: Original, trainer: Trainer, sample: Any, is_dummy: bool = False
     ) -> tuple[Any, bool]:
+        """Marks micro-batches and dummies, and keeps the targets on the host too."""
         if is_dummy or not self.in_step:  # with `is_dummy`, the trainer is calling itself
             return original(trainer, sample, is_dummy)
         step, samples = self.step, self._samples or ()
@@ -209,7 +217,8 @@ class TrainerHooks:
         return prepared, step.is_dummy_batch and not (any(samples) and self._calls)
 
     def out_of_memory(self, original: Original, trainer: Trainer, error: Exception) -> None:
-        """Unless this raises, the trainer drops a training batch, or retries a validation batch."""
+        """Stops the run if skipping the batch would leave other ranks waiting."""
+        # Unless this raises, the trainer drops a training batch, or retries a validation batch.
         original(trainer, error)
         micro_batch, samples = self.step.micro_batch, self._samples or ()
         obstacle = data_parallel.obstacle_to_skipping(
@@ -235,6 +244,7 @@ class TrainerHooks:
         *extras: Any,
         ignore: bool = False,
     ) -> Any:
+        """Gives all ranks the same statistics, and averages gradients that DDP did not see."""
         # Tensors and plain numbers are sent apart, so ranks must not differ in that either.
         numbers = [float(extra) for extra in extras]
         lost, own = outputs[: self._lost], [] if ignore else outputs[self._lost :]
@@ -256,6 +266,7 @@ class TrainerHooks:
         return result
 
     def clip_grad_norm(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        """Leaves out an update in which every rank ran out of memory."""
         if self._nothing_learned:
             # The one way in which the trainer leaves an update out. The loss scale stays as it is.
             raise OverflowError("or rather none is left, since every rank ran out of memory")
@@ -264,11 +275,13 @@ class TrainerHooks:
     def log_update(
         self, original: Original, trainer: Trainer, outputs: Any, size: Any, *args: Any, **more: Any
     ) -> Any:
+        """Logs gnorm_<term>."""
         if self._samples:
             self.gradients.log(trainer, size)
         return original(trainer, outputs, size, *args, **more)
 
     def consolidate_optimizer(self, original: Original, trainer: Trainer) -> None:
+        """Leaves out crash.pt where one rank cannot write it alone."""
         error = sys.exc_info()[1]
         sharded = is_fsdp(trainer) or trainer.cfg.distributed_training.zero_sharding != "none"
         # The trainer wants to write crash.pt, for which the other ranks would have to join in.
@@ -280,9 +293,11 @@ class TrainerHooks:
     def write_checkpoint(
         self, original: Original, trainer: Trainer, filename: str, extra_state: Any, *more: Any
     ) -> Any:
+        """Adds the criterion's stored state."""
         return original(trainer, filename, {**extra_state, **self.stored.entries(trainer)}, *more)
 
     def state_dict(self, original: Original, trainer: Trainer) -> Any:
+        """Keeps a fine-tuned HuBERT's encoder in its checkpoint."""
         state = original(trainer)
         store_hubert_encoder(state, uncompiled(unwrap(trainer.get_model())))
         return state
@@ -296,6 +311,7 @@ class TrainerHooks:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
+        """Gathers the ranks' random streams, and warns of a statistic that has had no value."""
         # Every run comes here, at the latest at its end, and by then has usually validated.
         self.statistics.warn_of_missing()
         if not cfg.no_save:
@@ -319,6 +335,7 @@ class TrainerHooks:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
+        """Restores that state, and minds changed dictionaries."""
         load = partial(original, trainer, filename, reset_optimizer, *args, **kwargs)
         if reset_optimizer:
             with editing_loaded(partial(self._fit_for_fine_tuning, trainer.task)):

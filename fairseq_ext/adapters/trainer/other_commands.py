@@ -22,7 +22,7 @@ def _has_our_flags(name: Any) -> bool:
 def refuse_flags_in_inference(
     original: Callable[..., Any], parser: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """fairseq-generate, fairseq-interactive and fairseq-eval-lm build no criterion."""
+    """Refuses our flags under a command that builds no criterion, such as fairseq-generate."""
     result = original(parser, *args, **kwargs)
     flags = vars(result[0] if isinstance(result, tuple) else result)
     infers = flags.keys() & {"beam", "context_window"} and "max_update" not in flags
@@ -45,7 +45,7 @@ def _as_dict(part: Any) -> dict[str, Any]:
 def take_named_criterion(
     original: Callable[..., Any], cfg: Any, overrides: Mapping[str, Any]
 ) -> None:
-    """fairseq-validate keeps a checkpoint's criterion, and only the flags that this one has."""
+    """Lets fairseq-validate take a criterion of ours in place of the checkpoint's."""
     name = overrides.get("criterion")
     if isinstance(name, str) and (name.startswith("fused_") or _has_our_flags(name)):
         _replace_criterion(cfg, name, overrides)

@@ -70,7 +70,7 @@ class TermGradients:
             ),
             "a model that communicates in its passes": communicates(trainer.get_model()),
         }
-        for obstacle in (name for name, found in obstacles.items() if found and self.every):
+        if self.every and (obstacle := next(filter(obstacles.get, obstacles), None)):
             raise ValueError(f"--term-gradients-every does not work with {obstacle}; leave it out")
 
     def begin_update(self, trainer: Any) -> None:

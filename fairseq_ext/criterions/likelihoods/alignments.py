@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...functional import linear_ctc_loss, to_device
-from .. import Alignments, Batch, FusedLoss, Total, of_kind
+from .. import Alignments, Batch, FusedLoss, Total
 
 
 class Aligned(NamedTuple):
@@ -31,7 +31,8 @@ def align(
     zero_infinity: bool = True,
 ) -> Aligned:
     """`factor` times the `Alignments` among `losses`, and `weight` times the heads' own."""
-    head, (target, sizes), theirs = batch.ctc_heads[0], labels, of_kind(losses, Alignments)
+    head, (target, sizes) = batch.ctc_heads[0], labels
+    theirs = {name: loss for name, loss in losses.items() if isinstance(loss, Alignments)}
     own = Alignments([x.features for x in batch.ctc_heads], weight * batch.plan.last_layer_share)
     groups = [own, *theirs.values()]
     parts = [features for group in groups for features in group.features]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...metrics import Mean
 from .. import Batch, FusedLoss, Model, Sample, Values, flag, within
-from .smoothed import BESIDE_THE_LOSS, TokenConfig, TokenCriterion
+from .tokens import BESIDE_THE_LOSS, TokenConfig, TokenCriterion
 
 
 @dataclass

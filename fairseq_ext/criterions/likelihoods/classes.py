@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Optional
 
 import torch
 from torch import Tensor
 
+from ...adapters.heads import Views
+from ...adapters.model import class_names
 from ...functional import cross_entropy, to_device
 from ...metrics import Average, ConfusionMatrix, Correlation, Mean, RankCorrelation, Statistic
 from .. import (
@@ -25,13 +27,11 @@ from .. import (
     Total,
     Values,
     ViewsKL,
-    class_names,
     flag,
     number,
-    of_kind,
-    read_numbers,
     within,
 )
+from .._flags import read_numbers
 
 logger = logging.getLogger(__name__)
 
@@ -125,7 +125,7 @@ class Classes(Likelihood):
         self.predicts = "numbers" if cfg.regression_target else "classes"
         super().__init__(cfg, task)
         if cfg.regression_target:
-            for name in (name for name in _FOR_CLASSES if getattr(cfg, name)):
+            if name := next((name for name in _FOR_CLASSES if getattr(cfg, name)), None):
                 raise ValueError(
                     f"--{name.replace('_', '-')} is for classes; leave it out with "
                     "--regression-target"
@@ -154,21 +154,27 @@ class Classes(Likelihood):
             views: tuple[Tensor, ...] = (logits(sample["net_input"]),)
         else:
             # R3F's authors cut the noised pass off from a classifier's embeddings.
-            how: Any = {"detach": True, "separate": plan.separate or plan.read is not None}
-            views = self.twin_outputs(model, sample, logits, noise=plan.noise, **how)
+            separate = plan.separate or plan.read is not None
+            views = self.twin_outputs(
+                model, sample, logits, noise=plan.noise, separate=separate, detach=True
+            )
         target, host = model.get_targets(sample, [views[0]]), None
         if self.predicts == "classes":
             target, host = target.flatten(), _checked_labels(self.on_host(target), len(views[0]))
         reading = plan.read and plan.read(outputs[0])
-        heads = [
-            Head(view, None, None, target, target.numel(), output, reading, host)
-            for view, output in zip(views, (outputs[0], outputs[-1]), strict=False)
-        ]
-        return Batch(plan, heads)
+        first = Head(
+            Views(views, normalized=False),
+            output=outputs[0],
+            reading=reading,
+            target=target,
+            host_target=host,
+            ntokens=target.numel(),
+        )
+        return Batch(plan, [first, replace(first, _index=1, output=outputs[-1])][: plan.views])
 
     def run_teacher(self, teacher: Model, plan: Plan) -> Head:
         logits = self._forward(teacher, plan.sample["net_input"])[0].float()
-        return Head(logits, None, None, None, len(logits), None)
+        return Head(Views([logits], normalized=False), ntokens=len(logits))
 
     def score(self, batch: Batch, losses: Mapping[str, FusedLoss], weight: float) -> Values:
         # The scored views count as further rows, so the metrics are their means.
@@ -176,7 +182,7 @@ class Classes(Likelihood):
         added: Any = 0
         if self.predicts == "numbers":
             values = self._regress(outputs, torch.cat([head.target] * len(batch.scored)))
-            kls = of_kind(losses, ViewsKL) | of_kind(losses, TeacherKL)
+            kls = {name: x for name, x in losses.items() if isinstance(x, ViewsKL | TeacherKL)}
             totals = {name: _squared_difference(batch, loss) for name, loss in kls.items()}
             added = sum(total.weighted for total in totals.values())
         else:

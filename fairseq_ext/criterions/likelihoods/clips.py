@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ...adapters.corpora import audio_of, file_name
 from ...metrics import Sum
-from .. import Sample, Task, Values, audio_of, file_name
+from .. import Sample, Task, Values
 
 logger = logging.getLogger(__name__)
 

@@ -8,6 +8,7 @@ from fairseq.criterions.ctc import CtcCriterion, CtcCriterionConfig
 from fairseq.data.data_utils import post_process
 from torch import Tensor
 
+from ...adapters.heads import ctc_heads
 from ...metrics import ErrorRate, Mean
 from .. import (
     Batch,
@@ -81,23 +82,12 @@ class Ctc(Likelihood):
                 "if the config has that key), or --single-target"
             )
         self._clips.refuse_cropped()
-        heads = self.ctc_heads(
-            plan.model,
-            plan.sample,
-            views=plan.views,
-            noise=plan.noise,
-            same_masks=plan.same_masks,
-            mask_factor=plan.mask_factor,
-            layers=plan.layers,
-            logits=None if plan.logits else False,
-            read=plan.read,
-            separate=plan.separate,
-        )
+        heads = ctc_heads(self._runner, plan)
         size = self._sizes(plan.sample)["sample_size"] / max(1, len(plan.sample["target"]))
         return Batch(plan, heads, size, heads[: plan.scored_views])
 
     def run_teacher(self, teacher: Model, plan: Plan) -> CtcHead:
-        return self.ctc_heads(teacher, plan.sample, logits=None if plan.logits else False)[0]
+        return ctc_heads(self._runner, Plan(teacher, plan.sample, logits=plan.logits))[0]
 
     def score(self, batch: Batch, losses: Mapping[str, FusedLoss], weight: float) -> Values:
         plan, sample, training = batch.plan, batch.sample, batch.model.training

@@ -1,14 +1,14 @@
 """Smoothed tokens from the decoder, and CTC on the encoder."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
 
+from ...adapters.heads import encoder_ctc_head
 from ...metrics import Mean
-from .. import Batch, FusedLoss, Plan, Task, Values, flag, keeping_layers, within
+from .. import Batch, FusedLoss, Plan, Task, Values, flag, within
 from .alignments import align
 from .clips import TOO_SHORT, Clips
-from .smoothed import TokenConfig, TokenCriterion
+from .tokens import TokenConfig, TokenCriterion
 
 
 @dataclass
@@ -26,10 +26,12 @@ class TokensWithCtc(TokenCriterion):
         self._clips = Clips(task)
 
     def run(self, plan: Plan) -> Batch:
-        with keeping_layers(plan.model, plan.layers) if plan.layers else nullcontext():
-            batch = super().run(plan)
-        outputs = [head.output for head in batch.scored if self.ctc_weight]
-        batch.ctc_heads = [self.encoder_ctc_head(plan.model, x, plan.sample) for x in outputs]
+        batch = super().run(plan)
+        batch.ctc_heads = [
+            encoder_ctc_head(plan.model, head.output, plan.sample, head._layer_states)
+            for head in batch.scored
+            if self.ctc_weight
+        ]
         return batch
 
     def score(self, batch: Batch, losses: Mapping[str, FusedLoss], weight: float) -> Values:

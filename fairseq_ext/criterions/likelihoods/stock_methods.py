@@ -7,96 +7,75 @@ from inspect import getmodule
 from typing import Any
 
 from fairseq.criterions.cross_entropy import CrossEntropyCriterion
-from fairseq.criterions.label_smoothed_cross_entropy import (
-    LabelSmoothedCrossEntropyCriterion,
-)
+from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
 from torch import Tensor
 
-from .. import Model, Sample, Task, Values, read_names
-from .smoothed import TokenConfig, TokenCriterion, mass_of_others
-from .tokens import Tokens
+from .. import Model, Sample, Task, Values
+from .._flags import read_names, spelled
+from .tokens import TokenCriterion, Tokens
 
 _METHODS = ("compute_loss", "compute_accuracy", "get_lprobs_and_target")
 
 
-def _overrides(criterion: Tokens, base: type, *names: str) -> bool:
-    return any(getattr(type(criterion), name) is not getattr(base, name) for name in names)
-
-
-def _refuse_what_stock_lacks(criterion: Tokens) -> None:
-    names = ("z_loss", "drop_worst_ratio", "subtract_target_entropy", "log_terms")
-    given = [name for name in names if getattr(criterion.cfg, name, None)]
-    for name in [*given, *criterion.data_flags] + ["loss_terms"] * bool(criterion.terms):
-        raise ValueError(
-            f"--{name.replace('_', '-')} does not work with a task or a subclass that uses "
-            "compute_loss; leave it out"
-        )
-
-
-def _refuse_if_bypassed(criterion: Any, base: type) -> None:
-    """Unless a subclass has called `compute_loss`, the task has, in place of the criterion."""
-    home: Any = getmodule(criterion.task.valid_step)
-    validates_itself = not home.__name__.startswith("fairseq.")
-    methods = [x for x in _METHODS if hasattr(base, x)]
-    bypassed = validates_itself and not _overrides(criterion, base, *methods)
-    if bypassed and read_names(criterion.cfg.report_generation):
-        raise ValueError(
-            f"--report-generation would do nothing, since {type(criterion.task).__name__} calls "
-            "compute_loss and not the criterion; leave it out"
-        )
-
-
-def _stock_steps(
-    criterion: Any, model: Model, sample: Sample, reduction: str
-) -> tuple[Any, Values]:
-    _refuse_what_stock_lacks(criterion)
-    output = model(**sample["net_input"])
-    loss, nll = criterion.compute_loss(model, output, sample, reduce=reduction == "sum")
-    size = len(sample["target"]) if criterion.sentence_avg else sample["ntokens"]
-    return output, {"loss": loss, "nll_loss": nll, "sample_size": size}
-
-
 class StockCrossEntropy(Tokens):
-    def compute(self, model: Model, sample: Sample, reduction: str = "sum") -> Values:
-        if not _overrides(self, StockCrossEntropy, "compute_loss"):
-            return super().compute(model, sample, reduction)
-        _, values = _stock_steps(self, model, sample, reduction)
-        del values["nll_loss"]
-        return {**values, "nll_loss": values["loss"]} if self.sentence_avg else values
-
-    def compute_loss(
-        self, model: Model, net_output: Any, sample: Sample, reduce: bool = True
-    ) -> tuple[Tensor, Tensor]:
-        _refuse_what_stock_lacks(self)
-        _refuse_if_bypassed(self, StockCrossEntropy)
-        return CrossEntropyCriterion.compute_loss(self, model, net_output, sample, reduce)
-
-
-class StockLabelSmoothed(TokenCriterion):
-    get_lprobs_and_target = LabelSmoothedCrossEntropyCriterion.get_lprobs_and_target
-    compute_accuracy = LabelSmoothedCrossEntropyCriterion.compute_accuracy
-
-    def __init__(self, cfg: TokenConfig, task: Task) -> None:
+    def __init__(self, cfg: Any, task: Task) -> None:
         super().__init__(cfg, task)
-        # The stock class's attributes, which its methods and its subclasses read.
-        self.eps, self.ignore_prefix_size = cfg.label_smoothing, cfg.ignore_prefix_size
-        self.report_accuracy = cfg.report_accuracy
+        ours = StockLabelSmoothed if isinstance(self, StockLabelSmoothed) else StockCrossEntropy
+        self._is_overridden = any(
+            getattr(type(self), name) is not getattr(ours, name)
+            for name in _METHODS
+            if hasattr(ours, name)
+        )
 
     def compute(self, model: Model, sample: Sample, reduction: str = "sum") -> Values:
-        if not _overrides(self, StockLabelSmoothed, *_METHODS):
+        if not self._is_overridden:
             return super().compute(model, sample, reduction)
-        output, values = _stock_steps(self, model, sample, reduction)
+        self._refuse_what_stock_lacks()
+        output = model(**sample["net_input"])
+        loss, nll = self.compute_loss(model, output, sample, reduce=reduction == "sum")
+        size = len(sample["target"]) if self.sentence_avg else sample["ntokens"]
+        values = {"loss": loss, "sample_size": size}
+        if self._logs_nll:
+            values["nll_loss"] = nll if isinstance(self, TokenCriterion) else loss
         if self.report_accuracy:
-            values["n_correct"], values["total"] = self.compute_accuracy(model, output, sample)
+            own: Any = self
+            values["n_correct"], values["total"] = own.compute_accuracy(model, output, sample)
         return values
 
     def compute_loss(
         self, model: Model, net_output: Any, sample: Sample, reduce: bool = True
     ) -> tuple[Tensor, Tensor]:
-        _refuse_what_stock_lacks(self)
-        _refuse_if_bypassed(self, StockLabelSmoothed)
+        self._refuse_what_stock_lacks()
+        return CrossEntropyCriterion.compute_loss(self, model, net_output, sample, reduce)
+
+    def _refuse_what_stock_lacks(self) -> None:
+        names = ("z_loss", "drop_worst_ratio", "subtract_target_entropy", "log_terms")
+        given = [name for name in names if getattr(self.cfg, name, None)]
+        if given := [*given, *self.data_flags, *(["loss_terms"] if self.terms else [])]:
+            raise ValueError(
+                f"{spelled(given[0])} does not work with a task or a subclass that uses "
+                "compute_loss; leave it out"
+            )
+        # Unless a subclass has called `compute_loss`, the task has, in place of the criterion.
+        home: Any = getmodule(self.task.valid_step)
+        is_bypassed = not (self._is_overridden or home.__name__.startswith("fairseq."))
+        if is_bypassed and read_names(self.cfg.report_generation):
+            raise ValueError(
+                f"--report-generation would do nothing, since {type(self.task).__name__} calls "
+                "compute_loss and not the criterion; leave it out"
+            )
+
+
+class StockLabelSmoothed(StockCrossEntropy, TokenCriterion):
+    get_lprobs_and_target = LabelSmoothedCrossEntropyCriterion.get_lprobs_and_target
+    compute_accuracy = LabelSmoothedCrossEntropyCriterion.compute_accuracy
+
+    def compute_loss(
+        self, model: Model, net_output: Any, sample: Sample, reduce: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        self._refuse_what_stock_lacks()
         log_probs, target = self.get_lprobs_and_target(model, net_output, sample)
-        others = mass_of_others(self.cfg, self.eps, log_probs.shape[-1])
+        others = self._mass_of_others(log_probs.shape[-1])
         # Not by stock's function, whose formula has changed. Its results are columns too.
         each, target = others / (log_probs.shape[-1] - 1), target[:, None]
         nll = -log_probs.gather(-1, target)

@@ -141,7 +141,7 @@ class Wav2vecCriterion(Pretraining):
 
     def __init__(self, cfg: Wav2VecConfig, task: Task) -> None:
         super().__init__(cfg, task)
-        for key in {"logits", "target"}.intersection(cfg.log_keys):
+        if key := next((x for x in cfg.log_keys if x in ("logits", "target")), None):
             raise ValueError(f"fused_wav2vec cannot log {key!r}; use --criterion wav2vec for that")
 
     def compute(self, model: Model, sample: Sample, reduction: str = "sum") -> Values:

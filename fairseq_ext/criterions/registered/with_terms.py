@@ -10,10 +10,14 @@ from ..likelihoods.attention import AlignmentConfig, TokensWithAlignment
 from ..likelihoods.classes import Classes, ClassesConfig
 from ..likelihoods.ctc import Ctc, CtcConfig
 from ..likelihoods.joint_ctc import JointCtcConfig, TokensWithCtc
-from ..likelihoods.masked_lm import MaskedLm, MaskedLmConfig
-from ..likelihoods.smoothed import TokenConfig, TokenCriterion
 from ..likelihoods.stock_methods import StockCrossEntropy, StockLabelSmoothed
-from ..likelihoods.tokens import CrossEntropyConfig
+from ..likelihoods.tokens import (
+    CrossEntropyConfig,
+    MaskedLmConfig,
+    TokenConfig,
+    TokenCriterion,
+    Tokens,
+)
 
 
 @register_criterion("fused_cross_entropy", dataclass=CrossEntropyConfig)
@@ -37,8 +41,8 @@ class LabelSmoothedCrossEntropyWithCtcCriterion(TokensWithCtc):
 
 
 @register_criterion("fused_masked_lm", dataclass=MaskedLmConfig)
-class MaskedLmLoss(MaskedLm):
-    pass
+class MaskedLmLoss(Tokens):
+    first_output = True
 
 
 @register_criterion("fused_ctc", dataclass=CtcConfig)

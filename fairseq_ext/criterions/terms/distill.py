@@ -43,7 +43,7 @@ class Distill(Term):
 
     def __str__(self) -> str:
         cfg = self.cfg
-        divergence = f", {cfg.distill_divergence}" * (cfg.distill_divergence != "forward")
+        divergence = "" if cfg.distill_divergence == "forward" else f", {cfg.distill_divergence}"
         return f"alpha {cfg.distill_alpha:g}, temperature {cfg.distill_temperature:g}{divergence}"
 
     def check(self, criterion: Likelihood) -> None:

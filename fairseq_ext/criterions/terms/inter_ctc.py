@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ...adapters.model import count_layers
 from ...metrics import Mean
 from .. import (
     Alignments,
@@ -14,7 +15,6 @@ from .. import (
     Task,
     Term,
     Values,
-    count_layers,
     flag,
     number,
     read_names,

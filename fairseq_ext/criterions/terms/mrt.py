@@ -40,7 +40,7 @@ class MinimumRisk(Term):
 
     @staticmethod
     def text_flags(cfg: MrtConfig) -> list[str]:
-        return ["generation_post_process", *["bleu_tokenize"] * (cfg.mrt_metric == "bleu")]
+        return ["generation_post_process", *(["bleu_tokenize"] if cfg.mrt_metric == "bleu" else [])]
 
     def check(self, criterion: Likelihood) -> None:
         if not hasattr(criterion.cfg, "bleu_tokenize"):

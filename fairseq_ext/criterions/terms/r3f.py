@@ -18,10 +18,10 @@ from .. import (
     choice,
     flag,
     number,
-    read_number,
     register_term,
     within,
 )
+from .._flags import read_number
 
 # The original's lambda grows with the sentences' length. This does not; see docs/benchmarks.md.
 WEIGHT_PER_POSITION = 0.1

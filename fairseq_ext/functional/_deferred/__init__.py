@@ -8,4 +8,4 @@ would have. `recipe` says what the rows are instead, `rules` how an operation ch
 # ruff: noqa: F401
 from .interception import Deferral, Site, deferring
 from .linear import borrowed_linear, deferred_linear
-from .tensor import built, projection_behind, share_a_projection
+from .tensor import built, shared_grids, unpack

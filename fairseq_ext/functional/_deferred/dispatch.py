@@ -17,7 +17,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .operators import tensors_in
-from .recipe import Rows, layout
+from .recipe import Grid, layout
 from .rules import RULES, Operand
 from .tape import Memory, Place, Slot
 
@@ -58,10 +58,10 @@ def place_of(x: Unbuilt) -> Place:
     return Place(x._memory.slot, tuple(x.shape), x.stride(), x.storage_offset())
 
 
-def rows_of(x: Unbuilt) -> Rows | None:
+def grid_of(x: Unbuilt) -> Grid | None:
     """None once the logits are built, or for a view that cuts across rows."""
     recipe = x._memory.slot.recipe
-    return Rows.of(recipe, *place_of(x)[1:]) if recipe else None
+    return Grid.of(recipe, *place_of(x)[1:]) if recipe else None
 
 
 def build(x: Unbuilt, cause: str) -> None:
@@ -150,17 +150,17 @@ def _map(function: Callable[[Any], Any], args: Any) -> list[Any]:
 def _record(func: Any, args: Any, kwargs: dict[str, Any]) -> Unbuilt | None:
     tensors = tensors_in(args)
     deferred = [x for x in tensors if isinstance(x, Unbuilt)]
-    rows = {id(x): rows_of(x) for x in deferred}
-    if not all(x._memory.tape.recording and rows[id(x)] for x in deferred):
+    grids = {id(x): grid_of(x) for x in deferred}
+    if not all(x._memory.tape.recording and grids[id(x)] for x in deferred):
         return None
-    if not all(map(is_plain, (x for x in tensors if id(x) not in rows))):
+    if not all(map(is_plain, (x for x in tensors if id(x) not in grids))):
         return None
 
     def operand(x: Any) -> Any:
         if not isinstance(x, Unbuilt):
             return x
         tracked = torch.is_grad_enabled() and x.requires_grad
-        return Operand(rows[id(x)], _on_meta(x), x.device, tracked)  # type: ignore[arg-type]
+        return Operand(grids[id(x)], _on_meta(x), x.device, tracked)  # type: ignore[arg-type]
 
     first, in_place = deferred[0], func._schema.is_mutable
     slot, tape = first._memory.slot, first._memory.tape

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from .._engine import (
-    Plan,
     Projection,
     SoftmaxObjective,
     Stats,
     Targets,
+    TileJob,
     Tiles,
     select_rows,
     without_autocast,
@@ -64,10 +64,8 @@ class _SoftmaxAndPicks(SoftmaxObjective):
 
 
 def _tiles(objective: SoftmaxObjective, projection: Projection, index: Tensor) -> Tiles:
-    plan = Plan(
-        objective, index, False, projection.logit_dtype(), True, "auto", None, None, (), None
-    )
-    return Tiles(plan, projection)
+    job = TileJob(objective, index, dtype=projection.logit_dtype(), summed=False)
+    return Tiles(job, projection)
 
 
 def _with_the_likeliest(first: _Picks, picks: list[_Picks]) -> _Picks:

@@ -102,7 +102,7 @@ class Recipe:
         return logits.log_softmax(-1) if self.normalized else logits
 
 
-class Rows(NamedTuple):
+class Grid(NamedTuple):
     """A tensor whose `axis` runs over the classes, and whose other axes over whole rows."""
 
     recipe: Recipe
@@ -112,7 +112,7 @@ class Rows(NamedTuple):
     first: int
 
     @classmethod
-    def of(cls, recipe: Recipe, shape: Any, strides: Any, offset: int) -> Rows | None:
+    def of(cls, recipe: Recipe, shape: Any, strides: Any, offset: int) -> Grid | None:
         width = recipe.width
         axis = next(
             (n for n, x in enumerate(zip(shape, strides, strict=True)) if x == (width, 1)), -1
@@ -142,6 +142,11 @@ class Rows(NamedTuple):
         rows = self.recipe.rows
         rows = torch.arange(self.recipe.source.count, device=device) if rows is None else rows
         return rows.as_strided(self.shape, self.steps, rows.storage_offset() + self.first)
+
+    def linear(self) -> Linear:
+        """With features of this tensor's own shape, for the engine."""
+        linear = self.recipe.source.linear
+        return Linear(self.select(linear.features), linear.weight, linear.rounded_bias)
 
     def select(self, values: Tensor) -> Tensor:
         """From a value, or a vector, for each row of the source."""

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .._engine import accumulation_dtype
-from .recipe import Linear, Recipe, Rows, Source, layout
+from .recipe import Grid, Linear, Recipe, Source, layout
 
 aten = torch.ops.aten
 
@@ -26,7 +26,7 @@ _MOST_FP16_GAIN = 32
 
 
 class Operand(NamedTuple):
-    rows: Rows
+    grid: Grid
     like: Tensor
     """On the meta device, with its shape, strides and dtype."""
     device: torch.device
@@ -34,12 +34,12 @@ class Operand(NamedTuple):
     """Whether the result's gradient reaches it."""
 
     def linear(self) -> Linear:
-        linear = self.rows.recipe.source.linear
+        linear = self.grid.recipe.source.linear
         return linear if self.tracked else linear.detach()
 
     @property
     def classes_last(self) -> bool:
-        return self.rows.axis == self.like.dim() - 1
+        return self.grid.axis == self.like.dim() - 1
 
 
 class Result(NamedTuple):
@@ -49,13 +49,13 @@ class Result(NamedTuple):
 
 def _laid_out(x: Operand, like: Tensor, recipe: Recipe) -> Result | None:
     """The rows of `x` again, in new memory that is laid out as `like` is."""
-    rows = Rows.of(recipe, like.shape, like.stride(), 0)
-    if rows is None or rows.axis != x.rows.axis:
+    grid = Grid.of(recipe, like.shape, like.stride(), 0)
+    if grid is None or grid.axis != x.grid.axis:
         return None
-    if recipe.rows is None and rows.steps == x.rows.steps and rows.size == recipe.source.count:
+    if recipe.rows is None and grid.steps == x.grid.steps and grid.size == recipe.source.count:
         return Result(recipe, like)
-    index = torch.empty(rows.size, dtype=torch.long, device=x.device)
-    index.as_strided(rows.shape, rows.steps).copy_(x.rows.in_source(x.device))
+    index = torch.empty(grid.size, dtype=torch.long, device=x.device)
+    index.as_strided(grid.shape, grid.steps).copy_(x.grid.in_source(x.device))
     return Result(narrowed(recipe, index), like)
 
 
@@ -65,15 +65,15 @@ def _copy(
     is_plain = options.get("layout") in (None, torch.strided) and not options.get("pin_memory")
     if not is_plain or device not in (None, x.device) or (dtype or x.like.dtype) not in DTYPES:
         return None
-    how: Any = {"dtype": dtype, "memory_format": memory_format or torch.preserve_format}
-    return _laid_out(x, layout(x.like, **how), x.rows.recipe)
+    like = layout(x.like, dtype, memory_format=memory_format or torch.preserve_format)
+    return _laid_out(x, like, x.grid.recipe)
 
 
 def _log_softmax(x: Operand, dim: int, half_to_float: bool) -> Result | None:
-    if dim % x.like.dim() != x.rows.axis:
+    if dim % x.like.dim() != x.grid.axis:
         return None
     like = layout(x.like.shape, torch.float32 if half_to_float else x.like.dtype)
-    result = _laid_out(x, like, x.rows.recipe)
+    result = _laid_out(x, like, x.grid.recipe)
     return result and Result(replace(result.recipe, normalized=True), like)
 
 
@@ -95,7 +95,7 @@ def narrowed(recipe: Recipe, index: Tensor) -> Recipe:
 
 
 def _chosen(x: Operand, index: Tensor) -> Result:
-    recipe = narrowed(x.rows.recipe, index.flatten())
+    recipe = narrowed(x.grid.recipe, index.flatten())
     return Result(recipe, layout((*index.shape, recipe.width), x.like.dtype))
 
 
@@ -104,13 +104,13 @@ def _index(x: Operand, indices: Sequence[Tensor | None]) -> Result | None:
     axes = sum(i.dim() if i is not None and i.dtype in masks else 1 for i in indices)
     if not x.classes_last or axes >= x.like.dim():
         return None
-    return _chosen(x, aten.index(x.rows.in_source(x.device), indices))
+    return _chosen(x, aten.index(x.grid.in_source(x.device), indices))
 
 
 def _index_select(x: Operand, dim: int, index: Tensor) -> Result | None:
-    if not x.classes_last or (dim := dim % x.like.dim()) == x.rows.axis:
+    if not x.classes_last or (dim := dim % x.like.dim()) == x.grid.axis:
         return None
-    return _chosen(x, x.rows.in_source(x.device).index_select(dim, index))
+    return _chosen(x, x.grid.in_source(x.device).index_select(dim, index))
 
 
 def _is_same(a: Any, b: Any) -> bool:
@@ -139,22 +139,22 @@ def _join(join: Any, parts: Sequence[Any], dim: int = 0) -> Result | None:
     x = parts[0]
     if not all(isinstance(part, Operand) and part.classes_last for part in parts):
         return None
-    recipe, axes = x.rows.recipe, x.like.dim() + (join is torch.stack)
-    kinds = {(p.rows.recipe.normalized, p.tracked, p.like.dtype, p.like.dim()) for p in parts}
+    recipe, axes = x.grid.recipe, x.like.dim() + (join is torch.stack)
+    kinds = {(p.grid.recipe.normalized, p.tracked, p.like.dtype, p.like.dim()) for p in parts}
     if len(kinds) > 1 or (dim := dim % axes) == axes - 1:
         return None
-    sources = list(dict.fromkeys(part.rows.recipe.source for part in parts))
+    sources = list(dict.fromkeys(part.grid.recipe.source for part in parts))
     if not all(same_map(sources[0], other) for other in sources[1:]):
         return None
     starts = {source: sum(s.count for s in sources[:n]) for n, source in enumerate(sources)}
-    index = join([p.rows.in_source(x.device) + starts[p.rows.recipe.source] for p in parts], dim)
+    index = join([p.grid.in_source(x.device) + starts[p.grid.recipe.source] for p in parts], dim)
 
     def make() -> Linear:
         return sources[0].linear._replace(features=torch.cat([s.linear.features for s in sources]))
 
     whole = Source(sum(s.count for s in sources), make, recipe.source.origin)
     recipe = replace(recipe, source=whole if len(sources) > 1 else recipe.source)
-    return _chosen(x._replace(rows=x.rows._replace(recipe=recipe)), index)
+    return _chosen(x._replace(grid=x.grid._replace(recipe=recipe)), index)
 
 
 def _per_class(x: Operand, value: Any) -> bool:
@@ -166,7 +166,7 @@ def _per_class(x: Operand, value: Any) -> bool:
     return (
         fits
         and not value.is_complex()
-        and all(n == 1 or (a, n) == (x.rows.axis, x.rows.recipe.width) for a, n in enumerate(shape))
+        and all(n == 1 or (a, n) == (x.grid.axis, x.grid.recipe.width) for a, n in enumerate(shape))
     )
 
 
@@ -179,9 +179,9 @@ def _changed(
     gain: float = 1.0,
 ) -> Any:
     """`other` takes part in each class's logit alike in all rows. `origin` says how."""
-    if not isinstance(x, Operand) or x.rows.recipe.normalized or not _per_class(x, other):
+    if not isinstance(x, Operand) or x.grid.recipe.normalized or not _per_class(x, other):
         return None
-    recipe, learns = x.rows.recipe, torch.is_grad_enabled()
+    recipe, learns = x.grid.recipe, torch.is_grad_enabled()
 
     def make() -> Linear:
         with torch.set_grad_enabled(learns):
@@ -194,7 +194,7 @@ def _changed(
     recipe = replace(recipe, source=Source(recipe.source.count, make, origin, gain))
     if in_place:
         # Autograd does not see a write to a detached view, though the values do.
-        is_seen = x.tracked or not x.rows.recipe.source.linear.needs_gradient
+        is_seen = x.tracked or not x.grid.recipe.source.linear.needs_gradient
         return Result(recipe, x.like) if is_seen else None
     dtype = torch.result_type(x.like, other)
     return _laid_out(x, layout(x.like, dtype=dtype), recipe)
@@ -235,7 +235,7 @@ def _scale(apply: Any, in_place: bool, x: Any, other: Any) -> Result | None:
     if isinstance(other, int | float) and other == 1 and not in_place:
         return _copy(x)
     gain = 1.0
-    if x.rows.recipe.source.linear.weight.dtype == torch.float16:
+    if x.grid.recipe.source.linear.weight.dtype == torch.float16:
         # A learned factor costs one wait for the device.
         size = abs(float(other))
         gain = size if apply is torch.mul or not size else 1 / size

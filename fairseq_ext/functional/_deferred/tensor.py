@@ -6,6 +6,7 @@ Any other function gets plain logits, and may do with them what it likes.
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from functools import cache, partial
 from typing import Any, TypeGuard
@@ -15,9 +16,9 @@ from torch import Tensor
 
 from .._engine import Projection, autocast_dtype, not_compiled, without_autocast
 from .detour import linked
-from .dispatch import Unbuilt, build, on_plain, rows_of
+from .dispatch import Unbuilt, build, grid_of, on_plain
 from .operators import is_operator, name_of, tensors_in
-from .recipe import Rows, layout
+from .recipe import Grid, layout
 from .rules import narrowed, same_map, saves_by_narrowing
 from .uses import LINEAR, USES, Logits
 from .weights import check_unchanged
@@ -140,23 +141,23 @@ def _set_classes(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any] | No
     is_fill = func in (_T.index_fill, _T.index_fill_)
     if kwargs or not (is_fill or func is _T.__setitem__) or not is_deferred(x := args[0]):
         return None
-    if not (x._memory.tape.recording and (rows := rows_of(x))):
+    if not (x._memory.tape.recording and (grid := grid_of(x))):
         return None
     if not isinstance(value := args[-1], int | float):
         return None
     if is_fill:
-        classes = args[2] if args[1] in (rows.axis, rows.axis - x.dim()) else None
+        classes = args[2] if args[1] in (grid.axis, grid.axis - x.dim()) else None
     else:
-        classes = _classes_of(args[1], x.dim()) if rows.axis == x.dim() - 1 else None
+        classes = _classes_of(args[1], x.dim()) if grid.axis == x.dim() - 1 else None
         # An assignment rounds its number, where `masked_fill` refuses one that is too large.
         rounded = torch.empty(1, dtype=x.dtype, device="cpu")
         rounded[0] = value
         value = rounded.item()
     if classes is None:
         return None
-    mask = torch.zeros(rows.recipe.width, dtype=torch.bool, device=x.device)
+    mask = torch.zeros(grid.recipe.width, dtype=torch.bool, device=x.device)
     mask[classes] = True
-    mask = mask.view(-1, *[1] * (x.dim() - 1 - rows.axis))
+    mask = mask.view(-1, *[1] * (x.dim() - 1 - grid.axis))
     result = (_T.masked_fill if func is _T.index_fill else _T.masked_fill_)(x, mask, value)
     return [result if is_fill else None]
 
@@ -181,20 +182,20 @@ def _takes(use: Any, count: int, keywords: tuple[str, ...]) -> bool:
     return True
 
 
-def _own_rows(x: DeferredLogits, rows: Rows) -> Rows:
+def _own_grid(x: DeferredLogits, grid: Grid) -> Grid:
     """A slice that is used before the whole is normalised on its own."""
-    if not saves_by_narrowing(rows.recipe, rows.size):
-        return rows
-    recipe = narrowed(rows.recipe, rows.in_source(x.device).flatten())
-    return Rows(recipe, rows.axis, rows.shape, layout(rows.shape).stride(), 0)
+    if not saves_by_narrowing(grid.recipe, grid.size):
+        return grid
+    recipe = narrowed(grid.recipe, grid.in_source(x.device).flatten())
+    return Grid(recipe, grid.axis, grid.shape, layout(grid.shape).stride(), 0)
 
 
 def _answer(func: Any, args: Any, kwargs: dict[str, Any], deferred: list[Any]) -> Any:
-    if not args or len(deferred) > 1 or not is_deferred(x := args[0]) or not (rows := rows_of(x)):
+    if not args or len(deferred) > 1 or not is_deferred(x := args[0]) or not (grid := grid_of(x)):
         return None
-    if not (_takes(use := USES[func], len(args), tuple(kwargs)) and rows.size):
+    if not (_takes(use := USES[func], len(args), tuple(kwargs)) and grid.size):
         return None
-    check_unchanged(rows.recipe.source.linear.weight)
+    check_unchanged(grid.recipe.source.linear.weight)
     device, tape, args = x.device, x._memory.tape, args[1:]
     tracked, autocast = torch.is_grad_enabled() and x.requires_grad, autocast_dtype(device)
     as_now = partial(torch.autocast, device.type, autocast) if autocast else nullcontext
@@ -208,11 +209,11 @@ def _answer(func: Any, args: Any, kwargs: dict[str, Any], deferred: list[Any]) -
     if tracked:  # the caller may change an index before the backward pass
         args = [part.clone() if isinstance(part, Tensor) else part for part in args]
         kwargs = {key: y.clone() if isinstance(y, Tensor) else y for key, y in kwargs.items()}
-    rows, result = _own_rows(x, rows), None
+    grid, result = _own_grid(x, grid), None
     # What the engine refuses, as a label that is the blank, is for torch to judge.
     with torch.set_grad_enabled(tracked), without_autocast(device), suppress(ValueError):
-        result = use(Logits(rows, x.dtype, widens), *args, **kwargs)
-    source = rows.recipe.source
+        result = use(Logits(grid, x.dtype, widens), *args, **kwargs)
+    source = grid.recipe.source
     if source.is_measured and source.normalizer.awaits_backward:
         tape.held.add(source.normalizer.held)
     if result is None:
@@ -230,35 +231,38 @@ def _answer(func: Any, args: Any, kwargs: dict[str, Any], deferred: list[Any]) -
     return own(result) if isinstance(result, Tensor) else type(result)(list(map(own, result)))
 
 
-def _whole_rows(x: Any) -> Rows | None:
-    with torch._C.DisableTorchFunctionSubclass():
-        rows = rows_of(x) if is_deferred(x) and _follows_recipe(x) else None
-        return rows if rows and rows.axis == x.dim() - 1 else None
+def _whole_rows(x: Any, normalized: bool) -> Grid | None:
+    grid = grid_of(x) if is_deferred(x) and _follows_recipe(x) else None
+    if grid is None or grid.axis != x.dim() - 1 or (normalized and not grid.recipe.normalized):
+        return None
+    if autocast_dtype(x.device) not in (None, grid.recipe.source.linear.weight.dtype):
+        build(x, "a change of autocast")
+        return None
+    return grid
 
 
-def share_a_projection(a: Any, b: Any) -> bool:
-    """Whether both are deferred, and one weight and one bias would make them."""
-    first, second = _whole_rows(a), _whole_rows(b)
-    return bool(first and second and same_map(first.recipe.source, second.recipe.source))
+def shared_grids(scores: Sequence[Tensor], normalized: bool) -> list[Grid]:
+    """Empty unless all are deferred, and one weight and one bias would make them.
 
-
-def projection_behind(x: Any, unchanged: bool, normalized: bool) -> Projection | None:
-    """What makes `x`, for a loss that goes round it. None if `x` has to be used as it is.
-
-    Args:
-        unchanged: demand that no factor, bias or mask has followed the projection.
-        normalized: whether a log-softmax must have followed it, or must not.
+    With `normalized`, a log-softmax must have followed the projection.
     """
-    rows = _whole_rows(x)
-    if rows is None or rows.recipe.normalized != normalized:
-        return None
-    if unchanged and len(rows.recipe.source.origin) > 2:
-        return None
     with torch._C.DisableTorchFunctionSubclass():
-        if autocast_dtype(x.device) not in (None, rows.recipe.source.linear.weight.dtype):
-            build(x, "a change of autocast")
-            return None
-        x._memory.tape.handed_over = True
-        linear = Logits(rows, x.dtype, lambda _: x.dtype).linear()
-        features, weight, bias = linear if x.requires_grad else linear.detach()
-    return Projection((features,), weight, bias)
+        grids = [grid for x in scores if (grid := _whole_rows(x, normalized))]
+    if len(grids) < len(scores):
+        return []
+    first, *others = (grid.recipe.source for grid in grids)
+    return grids if all(other is first or same_map(first, other) for other in others) else []
+
+
+def unpack(scores: Sequence[Any], normalized: bool) -> Projection:
+    """What makes `scores`, for a loss that goes round them. Failing that, their own values."""
+    # A first reader with no gradient, as for a value to log, must still serve a later loss.
+    with torch.enable_grad():
+        if not (grids := shared_grids(scores, normalized)):
+            return Projection(tuple(built(x, "the criterion") for x in scores))
+        with torch._C.DisableTorchFunctionSubclass():
+            parts = []
+            for x, grid in zip(scores, grids, strict=True):
+                x._memory.tape.handed_over = True
+                parts.append(grid.linear() if x.requires_grad else grid.linear().detach())
+    return Projection(tuple(part.features for part in parts), parts[0].weight, parts[0].bias)

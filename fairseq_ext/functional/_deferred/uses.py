@@ -17,48 +17,43 @@ from torch.nn._reduction import legacy_get_string
 from .._cross_entropy import linear_cross_entropy
 from .._ctc import linear_ctc_loss
 from .._engine import accumulation_dtype
-from .recipe import Linear, Rows, Source
+from .recipe import Grid, Source
 
 
 class Logits(NamedTuple):
-    rows: Rows
+    grid: Grid
     dtype: torch.dtype
     widens: Callable[[Any], torch.dtype]
     """The dtype that the caller's autocast gives a reduction such as `torch.sum`."""
 
     @property
     def source(self) -> Source:
-        return self.rows.recipe.source
+        return self.grid.recipe.source
 
     @property
     def ndim(self) -> int:
-        return len(self.rows.shape) + 1
+        return len(self.grid.shape) + 1
 
     def is_axis(self, dim: Any) -> bool:
         (dim, *more) = dim if isinstance(dim, tuple | list) and dim else [dim]
         return (
             not more
             and isinstance(dim, int)
-            and dim in (self.rows.axis, self.rows.axis - self.ndim)
+            and dim in (self.grid.axis, self.grid.axis - self.ndim)
         )
 
     def kept(self, values: Tensor, keepdim: bool) -> Tensor:
-        return values.unsqueeze(self.rows.axis) if keepdim else values
-
-    def linear(self) -> Linear:
-        """With features of this tensor's own shape, for the engine."""
-        linear = self.source.linear
-        return Linear(self.rows.select(linear.features), linear.weight, linear.rounded_bias)
+        return values.unsqueeze(self.grid.axis) if keepdim else values
 
     def pick(self, classes: Tensor, normalized: bool) -> Tensor:
         """`[..., K]`, in at least fp32."""
         features, weight, bias = self.source.linear
         wide, shape = accumulation_dtype(weight.dtype), classes.shape
-        rows = self.rows.in_source(weight.device)[..., None].expand(shape).flatten()
+        rows = self.grid.in_source(weight.device)[..., None].expand(shape).flatten()
         classes, normalizer = classes.flatten(), self.source.normalizer
         with torch.no_grad():
             chosen = weight.index_select(0, classes).view(*shape, weight.shape[1]).to(wide)
-            logits = chosen.mul_(self.rows.select(features)[..., None, :]).sum(-1).flatten()
+            logits = chosen.mul_(self.grid.select(features)[..., None, :]).sum(-1).flatten()
             logits = logits if bias is None else logits.add_(bias[classes])
         logits = normalizer.pick(rows, classes, logits)
         if normalized:
@@ -72,7 +67,7 @@ class Logits(NamedTuple):
         total = normalizer.total.add(shift, alpha=len(linear.weight))
         if (rounded := linear.rounded_bias) is not linear.bias:
             total = total + (linear.bias - rounded).nan_to_num().sum().detach()  # type: ignore[operator]
-        return self.rows.select(total)
+        return self.grid.select(total)
 
 
 def _is_index(index: Any, shape: Any, x: Logits) -> bool:
@@ -86,17 +81,17 @@ def _gather(x: Logits, dim: int, index: Tensor) -> Tensor | None:
     classes, (width, size) = index.movedim(dim, -1), x.source.linear.weight.shape
     # Many rows of the weight for each position would take more room than its logits.
     few = classes.shape[-1] <= max(1, width // size // 2)
-    if not (few and _is_index(classes, (*x.rows.shape, classes.shape[-1]), x)):
+    if not (few and _is_index(classes, (*x.grid.shape, classes.shape[-1]), x)):
         return None
-    return x.pick(classes, x.rows.recipe.normalized).movedim(-1, dim).to(x.dtype)
+    return x.pick(classes, x.grid.recipe.normalized).movedim(-1, dim).to(x.dtype)
 
 
 def _reduction(function: Any) -> Callable[..., Tensor | None]:
     def reduce(x: Logits, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
         if not (x.is_axis(dim) or (dim is None and not keepdim)):
             return None
-        total = x.total(x.rows.recipe.normalized)
-        total = total / x.rows.recipe.width if function is torch.mean else total
+        total = x.total(x.grid.recipe.normalized)
+        total = total / x.grid.recipe.width if function is torch.mean else total
         total = function(total) if dim is None else x.kept(total, keepdim)
         return total.to(dtype or x.widens(function))
 
@@ -104,10 +99,10 @@ def _reduction(function: Any) -> Callable[..., Tensor | None]:
 
 
 def _logsumexp(x: Logits, dim: Any, keepdim: bool = False) -> Tensor | None:
-    if not x.is_axis(dim) or x.rows.recipe.normalized:
+    if not x.is_axis(dim) or x.grid.recipe.normalized:
         return None
     normalizer = x.source.normalizer
-    values = x.rows.select(normalizer.maximum + normalizer.log_sum)
+    values = x.grid.select(normalizer.maximum + normalizer.log_sum)
     return x.kept(values, keepdim).to(x.widens(lambda small: small.logsumexp(0)))
 
 
@@ -121,19 +116,19 @@ def _matmul(x: Logits, other: Tensor) -> Tensor | None:
     shares = other.flatten().to(wide)
     total = features.to(wide) @ (shares @ weight.to(wide))
     total = total if bias is None else total + bias.to(wide) @ shares
-    if x.rows.recipe.normalized:
+    if x.grid.recipe.normalized:
         total = total - shares.sum() * (x.source.normalizer.maximum + x.source.normalizer.log_sum)
-    return x.kept(x.rows.select(total), other.dim() == 2).to(dtype)
+    return x.kept(x.grid.select(total), other.dim() == 2).to(dtype)
 
 
 def _argmax(x: Logits, dim: Any = None, keepdim: bool = False) -> Tensor | None:
-    return x.kept(x.rows.select(x.source.normalizer.argmax), keepdim) if x.is_axis(dim) else None
+    return x.kept(x.grid.select(x.source.normalizer.argmax), keepdim) if x.is_axis(dim) else None
 
 
 def _max(x: Logits, dim: Any = None, keepdim: bool = False) -> Any:
     if (classes := _argmax(x, dim)) is None:
         return None
-    values = x.pick(classes[..., None], x.rows.recipe.normalized).squeeze(-1).to(x.dtype)
+    values = x.pick(classes[..., None], x.grid.recipe.normalized).squeeze(-1).to(x.dtype)
     return torch.return_types.max((x.kept(values, keepdim), x.kept(classes, keepdim)))
 
 
@@ -146,7 +141,7 @@ def _loss(
     smoothing: float,
     normalized: bool,
 ) -> Tensor | None:
-    fits = x.rows.axis == min(1, x.ndim - 1) and _is_index(target, x.rows.shape, x)
+    fits = x.grid.axis == min(1, x.ndim - 1) and _is_index(target, x.grid.shape, x)
     if not fits or reduction not in ("none", "mean", "sum") or (smoothing and weight is not None):
         return None
     dtype = x.widens(lambda small: F.nll_loss(small, target.new_zeros(())))
@@ -154,14 +149,21 @@ def _loss(
     shares = live if weight is None else weight[target.where(live, 0)] * live
     # The engine saves a product by knowing the gradient early, but would wait for a device.
     if normalized and reduction != "none" and target.is_cpu and not x.source.is_measured:
-        features, matrix, bias = x.linear()
-        how: Any = {"label_smoothing": smoothing, "ignore_index": ignore_index, "bias": bias}
-        how["position_weight"] = None if weight is None else shares
-        losses = linear_cross_entropy(features, matrix, target, reduction="sum", **how).loss
+        features, matrix, bias = x.grid.linear()
+        losses = linear_cross_entropy(
+            features,
+            matrix,
+            target,
+            bias=bias,
+            label_smoothing=smoothing,
+            ignore_index=ignore_index,
+            position_weight=None if weight is None else shares,
+            reduction="sum",
+        ).loss
     else:
         losses = -x.pick(target.where(live, 0)[..., None], normalized).squeeze(-1)
         if smoothing:
-            losses = (1 - smoothing) * losses - smoothing / x.rows.recipe.width * x.total(True)
+            losses = (1 - smoothing) * losses - smoothing / x.grid.recipe.width * x.total(True)
         losses = (losses if weight is None else losses * shares).where(live, 0)
     losses = losses if reduction == "none" else losses.sum()
     return (losses / shares.sum() if reduction == "mean" else losses).to(dtype)
@@ -187,7 +189,7 @@ def _cross_entropy(
 
 
 def _nll_loss(x: Logits, *args: Any, **options: Any) -> Tensor | None:
-    return _cross_entropy(x, *args, **options, normalized=x.rows.recipe.normalized)
+    return _cross_entropy(x, *args, **options, normalized=x.grid.recipe.normalized)
 
 
 def _ctc_loss(
@@ -199,7 +201,7 @@ def _ctc_loss(
     reduction: str = "mean",
     zero_infinity: bool = False,
 ) -> Tensor | None:
-    if not x.rows.recipe.normalized or (x.ndim, x.rows.axis) != (3, 2):
+    if not x.grid.recipe.normalized or (x.ndim, x.grid.axis) != (3, 2):
         return None
     frames, sizes = (torch.as_tensor(n).cpu().long() for n in (input_lengths, target_lengths))
     labels = targets.cpu().long()
@@ -207,10 +209,17 @@ def _ctc_loss(
         if len(labels) != sizes.sum():
             return None
         labels = torch.nn.utils.rnn.pad_sequence(list(labels.split(sizes.tolist())), True)
-    features, weight, bias = x.linear()
-    how: Any = {"blank": blank, "reduction": reduction, "zero_infinity": zero_infinity}
+    features, weight, bias = x.grid.linear()
     result = linear_ctc_loss(
-        features.transpose(0, 1), weight, labels, frames, sizes, bias=bias, **how
+        features.transpose(0, 1),
+        weight,
+        labels,
+        frames,
+        sizes,
+        bias=bias,
+        blank=blank,
+        reduction=reduction,
+        zero_infinity=zero_infinity,
     )
     return result.loss.to(
         x.widens(lambda small: F.nll_loss(small, small.new_zeros((), dtype=torch.long)))

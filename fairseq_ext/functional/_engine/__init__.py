@@ -5,22 +5,13 @@ from .autograd import is_last_backward, tiled_loss, without_autocast
 from .backends import BACKENDS, triton_obstacle
 from .checks import check_choice, check_projection, check_range, checked_weights
 from .compiler import not_compiled
-from .composite import objective_fields, score_terms
-from .log_probs import LOG_PROBS, LogProbs, projection_of
+from .log_probs import score_log_probs
 from .objective import Objective, Stats, accumulation_dtype, row_maximum, select_rows, sum_exp_of
-from .projection import LogitBounds, Projection, autocast_dtype
+from .positions import REDUCTIONS, Options, Positions, localise, locate
+from .projection import LOG_PROBS, LogitBounds, LogProbs, Projection, autocast_dtype, projection_of
+from .row_losses import RowObjective
 from .rows import RowFunction, RowLoss, Rows
-from .softmax import SoftmaxObjective
+from .softmax import SoftmaxObjective, scaled
 from .targets import Targets
 from .terms import CROSS_ENTROPY, Terms
-from .tiles import Plan, Tiles
-from .token_loss import (
-    REDUCTIONS,
-    LossOutput,
-    Options,
-    TwoViewOutput,
-    localise,
-    locate,
-    reduce,
-    score,
-)
+from .tiles import TileJob, Tiles

@@ -13,7 +13,7 @@ from .._parallel import VocabShard, all_reduce, gather_statistics
 from .compiler import not_compiled
 from .objective import Objective, Stats
 from .projection import Projection, autocast_dtype
-from .tiles import Plan, Tiles
+from .tiles import TileJob, Tiles
 
 
 def without_autocast(device: torch.device) -> Any:
@@ -50,70 +50,59 @@ class _NoSecondDerivative(torch.autograd.Function):
 
 class _TiledLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Plan, report: Stats, *tensors: Tensor | None) -> Tensor:
+    def forward(ctx: Any, job: TileJob, report: Stats, *tensors: Tensor | None) -> Tensor:
         wanted = ctx.needs_input_grad[2:]
-        training = plan.differentiable and any(wanted)
-        ctx.plan, ctx.gradients, ctx.tiles = plan, None, None
+        training = job.differentiable and any(wanted)
+        ctx.job, ctx.gradients, ctx.tiles = job, None, None
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors)
-        with without_autocast(plan.index.device):
-            tiles = Tiles(plan, Projection.from_tensors(tensors))
+        with without_autocast(job.index.device):
+            tiles = Tiles(job, Projection.from_tensors(tensors))
             ctx.scale = tiles.forward_scale() if training else None
             if ctx.scale is not None:
                 stats, ctx.gradients = tiles.differentiate(wanted, None, ctx.scale)
             else:
                 stats, ctx.tiles = tiles.measure(), tiles if training else None
-            if plan.shard is not None:
-                shards = gather_statistics(plan.objective.for_merge(stats), plan.shard)
-                merged = plan.objective.merge(shards)
+            if job.shard is not None:
+                shards = gather_statistics(job.objective.for_merge(stats), job.shard)
+                merged = job.objective.merge(shards)
                 stats = {name: value.to(stats[name].dtype) for name, value in merged.items()}
             ctx.stats = stats
-            report.update(plan.objective.evaluate(stats))
+            report.update(job.objective.evaluate(stats))
         losses = report.pop("loss")
-        losses = losses if plan.weights is None else losses * plan.weights
-        return losses.sum() if plan.summed else losses
+        losses = losses if job.weights is None else losses * job.weights
+        return losses.sum() if job.summed else losses
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        gradients = (
-            [None] * len(ctx.needs_input_grad[2:])
-            if upstream is None
-            else _TiledLoss._backward(ctx, upstream)
-        )
+        gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad[2:])
+        if upstream is not None:
+            tensors = ctx.saved_tensors
+            with torch.no_grad(), without_autocast(upstream.device):
+                gradients = _gradients(ctx, Projection.from_tensors(tensors), upstream)
+            if torch.is_grad_enabled():
+                tie = _NoSecondDerivative.apply
+                gradients = [x if x is None else tie(x, upstream, *tensors) for x in gradients]
         # A loss that is logged with its graph keeps this node for the rest of the run.
         if is_last_backward(ctx):
-            ctx.plan = ctx.stats = ctx.tiles = ctx.gradients = ctx.scale = None
+            ctx.job = ctx.stats = ctx.tiles = ctx.gradients = ctx.scale = None
         return (None, None, *gradients)
-
-    @staticmethod
-    def _backward(ctx: Any, upstream: Tensor) -> list[Tensor | None]:
-        tensors = ctx.saved_tensors
-        with torch.no_grad(), without_autocast(upstream.device):
-            gradients = _gradients(ctx, Projection.from_tensors(tensors), upstream)
-        if torch.is_grad_enabled():
-            gradients = [
-                None
-                if gradient is None
-                else _NoSecondDerivative.apply(gradient, upstream, *tensors)
-                for gradient in gradients
-            ]
-        return gradients
 
 
 @not_compiled
 def _gradients(ctx: Any, projection: Projection, upstream: Tensor) -> list[Tensor | None]:
-    plan: Plan = ctx.plan
+    job: TileJob = ctx.job
     wanted = ctx.needs_input_grad[2:]
     # What the forward pass left is used up here. A second backward pass makes it again.
     tiles, gradients, ctx.tiles, ctx.gradients = ctx.tiles, ctx.gradients, None, None
     if ctx.scale is not None:
-        gradients = gradients or Tiles(plan, projection).differentiate(wanted, None, ctx.scale)[1]
+        gradients = gradients or Tiles(job, projection).differentiate(wanted, None, ctx.scale)[1]
         factor = upstream / ctx.scale
         return [_scaled(*pair, factor) for pair in zip(gradients, projection.tensors, strict=True)]
-    _, gradients = (tiles or Tiles(plan, projection)).differentiate(wanted, ctx.stats, upstream)
-    if plan.shard is not None and projection.weight is not None:
+    _, gradients = (tiles or Tiles(job, projection)).differentiate(wanted, ctx.stats, upstream)
+    if job.shard is not None and projection.weight is not None:
         for view, part in enumerate(gradients[: len(projection.views)]):
-            gradients[view] = None if part is None else all_reduce(part, [plan.shard.group])
+            gradients[view] = None if part is None else all_reduce(part, [job.shard.group])
     return gradients
 
 
@@ -145,7 +134,7 @@ def tiled_loss(
     Returns:
         The loss, summed or one value per index, and the objective's other per-row values.
     """
-    plan = Plan(
+    job = TileJob(
         objective=objective,
         index=index,
         summed=summed,
@@ -158,5 +147,5 @@ def tiled_loss(
         weights=weights,
     )
     report: Stats = {}
-    loss = _TiledLoss.apply(plan, report, *projection.flattened().tensors)
+    loss = _TiledLoss.apply(job, report, *projection.flattened().tensors)
     return loss, report

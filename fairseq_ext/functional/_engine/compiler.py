@@ -15,7 +15,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 def not_compiled(function: _Function) -> _Function:
     """Make `torch.compile` break its graph here, and leave `function` and its callees alone."""
     # Unlike torch.compiler.disable, this does not import the compiler until it is called.
-    disabled = getattr(torch, "_disable_dynamo", lambda same: same)(function)
+    disabled = torch._disable_dynamo(function)
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ from .terms import Terms
 _LOWEST_LOG_PROB = -1e4
 
 
-class ViewsKL:
+class ViewsDivergence:
     """The symmetric KL of two views. It uses up their `shifted` logits.
 
     With p and q their distributions and d the difference of their shifted logits,
@@ -65,7 +65,7 @@ class ViewsKL:
         return {"mean_gap": mean_gap, "kl": (between + mass_q * shards["kl"]).sum(0)}
 
 
-class TeacherKL:
+class TeacherDivergence:
     """KL(t‖s) at temperature T, for each scored view's s and the mean t of the teachers'.
 
     Its gradient is (s - t) / T. Statistic: `teacher_kl`, the sum over the scored views.

@@ -3,33 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from enum import Enum
 
 import torch
 from torch import Tensor
 
 from .objective import Stats, accumulation_dtype
-from .projection import Projection
 from .softmax import sum_over_views
 from .targets import Targets
-
-
-class LogProbs(Enum):
-    LOG_PROBS = "LOG_PROBS"
-
-
-LOG_PROBS = LogProbs.LOG_PROBS
-"""In place of a `weight`: the features are log-probabilities, and are not normalised again."""
-
-
-def projection_of(
-    views: Sequence[Tensor], weight: Tensor | LogProbs | None, bias: Tensor | None = None
-) -> Projection:
-    if weight is None or isinstance(weight, LogProbs):
-        if bias is not None:
-            raise ValueError("bias needs a weight; add it to the logits instead")
-        return Projection(tuple(views))
-    return Projection(tuple(views), weight, bias)
 
 
 def score_log_probs(views: Sequence[Tensor], index: Tensor, targets: Targets) -> Stats:

@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
+
+
+class LogProbs(Enum):
+    LOG_PROBS = "LOG_PROBS"
+
+
+LOG_PROBS = LogProbs.LOG_PROBS
+"""In place of a `weight`: the features are log-probabilities, and are not normalised again."""
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
@@ -42,11 +51,9 @@ class Projection:
         """The number of logits per position on this rank."""
         return self.views[0].shape[-1] if self.weight is None else self.weight.shape[0]
 
-    def map_views(self, change: Callable[[Tensor], Tensor]) -> Projection:
-        return Projection(tuple(map(change, self.views)), self.weight, self.bias)
-
     def flattened(self) -> Projection:
-        return self.map_views(lambda view: view.reshape(view.shape[:-1].numel(), view.shape[-1]))
+        views = (view.reshape(view.shape[:-1].numel(), view.shape[-1]) for view in self.views)
+        return Projection(tuple(views), self.weight, self.bias)
 
     def logit_dtype(self) -> torch.dtype:
         """The dtype that `F.linear` would return here."""
@@ -54,6 +61,16 @@ class Projection:
         if self.weight is None or dtype == torch.float64:
             return dtype
         return autocast_dtype(self.weight.device) or dtype
+
+
+def projection_of(
+    views: Sequence[Tensor], weight: Tensor | LogProbs | None, bias: Tensor | None = None
+) -> Projection:
+    if weight is None or isinstance(weight, LogProbs):
+        if bias is not None:
+            raise ValueError("bias needs a weight; add it to the logits instead")
+        return Projection(tuple(views))
+    return Projection(tuple(views), weight, bias)
 
 
 class LogitBounds:

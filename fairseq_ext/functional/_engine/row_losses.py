@@ -13,10 +13,10 @@ from torch.utils._pytree import tree_map_only
 from .._host import to_device
 from .backends import choose_backend
 from .objective import Objective, Stats, accumulation_dtype
+from .positions import Options, Positions
 from .row_probe import compares_rows, note_passed, rows_to_try
 from .rows import RowFunction, RowLoss, Rows
 from .softmax import SoftmaxObjective
-from .token_loss import Options, Positions
 
 _ON_THE_BATCH = (
     'Take each position\'s loss from linear_cross_entropy or linear_loss with reduction="none", '

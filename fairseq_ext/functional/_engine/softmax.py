@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import _triton
-from .divergences import StudentKL, TeacherKL, ViewsKL
+from .divergences import StudentKL, TeacherDivergence, ViewsDivergence
 from .objective import Objective, Stats, accumulation_dtype, row_maximum, sum_exp_of
 from .projection import LogitBounds
 from .targets import Targets
@@ -65,8 +65,8 @@ class SoftmaxObjective(Objective):
         probabilities = self._softmax(own if shifted is None or targets.sharded else shifted, stats)
         if saved_stats is None:
             self._measure_targets(logits, shifted, rows, stats)
-        pair = None if shifted is None else ViewsKL(shifted, probabilities)
-        kind = TeacherKL if terms.divergence == "forward" else StudentKL
+        pair = None if shifted is None else ViewsDivergence(shifted, probabilities)
+        kind = TeacherDivergence if terms.divergence == "forward" else StudentKL
         taught = kind(logits, probabilities, stats, terms) if self.teachers else None
         for divergence in (pair, taught):
             if divergence and saved_stats is None:
@@ -217,7 +217,7 @@ class SoftmaxObjective(Objective):
             shift = shards["width"] * below[:, : self._supervised]
             stats["shifted_sum"] = (shards["shifted_sum"] + shift).sum(0)
         if self.views == 2:
-            stats.update(ViewsKL.merge(shards, below, sums / stats["sum_exp"]))
+            stats.update(ViewsDivergence.merge(shards, below, sums / stats["sum_exp"]))
         return stats
 
     def evaluate(self, stats: Stats) -> Stats:

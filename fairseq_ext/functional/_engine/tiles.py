@@ -10,7 +10,7 @@ There are two ways to the gradients, and both take three matrix products where t
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
@@ -38,7 +38,7 @@ def _default_tile_rows(count: int, views: int, vocab_size: int, dim: int, like: 
         # So with a large vocabulary a tile may be twice the weight's size.
         height = max(logits // vocab_size, min(most, 2 * dim))
         rows = min(most, max(fewest, height // views // 64 * 64))
-        if count > rows and 0 < count % rows <= rows // 8:
+        if height > logits // vocab_size and count > rows and 0 < count % rows <= rows // 8:
             rows = -(-count // (count // rows))  # a short last tile would cost those passes too
         # Each tile packs every weight anew, so two views with a teacher gain from taller ones.
         return 2 * rows if views > 2 else rows
@@ -50,46 +50,47 @@ def _default_tile_rows(count: int, views: int, vocab_size: int, dim: int, like: 
 
 
 @dataclass(frozen=True)
-class Plan:
+class TileJob:
     """Everything about one call but the tensors that get a gradient."""
 
     objective: Objective
     index: Tensor
-    summed: bool
+    _: KW_ONLY
     dtype: torch.dtype
-    differentiable: bool
-    backend: str
-    tile_rows: int | None
-    shard: VocabShard | None
-    teachers: Sequence[Projection]
-    weights: Tensor | None
+    summed: bool
+    differentiable: bool = True
+    backend: str = "auto"
+    tile_rows: int | None = None
+    shard: VocabShard | None = None
+    teachers: Sequence[Projection] = ()
+    weights: Tensor | None = None
 
 
 class Tiles:
     """One buffer that holds each tile of a projection's logits in turn."""
 
-    def __init__(self, plan: Plan, projection: Projection) -> None:
-        self._plan, self._projection = plan, projection
-        self._projector = Projector(projection, plan.dtype)
-        self._teachers = [Projector(teacher, plan.dtype) for teacher in plan.teachers]
-        self._views = len(projection.views) + len(plan.teachers)
-        count, like = len(plan.index), plan.index.new_empty(0, dtype=plan.dtype)
+    def __init__(self, job: TileJob, projection: Projection) -> None:
+        self._job, self._projection = job, projection
+        self._projector = Projector(projection, job.dtype)
+        self._teachers = [Projector(teacher, job.dtype) for teacher in job.teachers]
+        self._views = len(projection.views) + len(job.teachers)
+        count, like = len(job.index), job.index.new_empty(0, dtype=job.dtype)
         # Sized by the whole vocabulary, so that a shard's tile shrinks with its weight.
-        vocab_size = projection.width if plan.shard is None else plan.shard.vocab_size
+        vocab_size = projection.width if job.shard is None else job.shard.vocab_size
         dim = 0 if projection.weight is None else projection.weight.shape[1]
-        step = plan.tile_rows or _default_tile_rows(count, self._views, vocab_size, dim, like)
+        step = job.tile_rows or _default_tile_rows(count, self._views, vocab_size, dim, like)
         self._spans = list(spans(count, step))
         columns = padded_width(projection.width, like)
         self._buffer = like.new_empty((self._views, min(step, count), columns))
         self._held_rows: slice | None = None
-        self._process = choose_backend(plan.objective, plan.backend, self._buffer, projection.width)
+        self._process = choose_backend(job.objective, job.backend, self._buffer, projection.width)
 
     def __len__(self) -> int:
         return len(self._spans)
 
     def _logits(self, rows: slice) -> Tensor:
         index, own, width = (
-            self._plan.index[rows],
+            self._job.index[rows],
             len(self._projection.views),
             self._projection.width,
         )
@@ -110,7 +111,7 @@ class Tiles:
     def differentiate(
         self, wanted: Sequence[bool], saved_stats: Stats | None, upstream: Tensor
     ) -> tuple[Stats, list[Tensor | None]]:
-        index, weights, projection = self._plan.index, self._plan.weights, self._projection
+        index, weights, projection = self._job.index, self._job.weights, self._projection
         upstream = upstream.expand(len(index)) if weights is None else upstream * weights
         gradients = Gradients(
             self._projector,
@@ -129,26 +130,26 @@ class Tiles:
 
     def forward_scale(self) -> Tensor | None:
         """The factor under which the forward pass makes the gradients, or None if it does not."""
-        plan, projection = self._plan, self._projection
+        job, projection = self._job, self._projection
         # A shard lacks the normaliser until every tile is done, and no rows have no bound.
-        if not plan.summed or plan.shard is not None or not len(plan.index):
+        if not job.summed or job.shard is not None or not len(job.index):
             return None
-        wide = accumulation_dtype(plan.dtype)
+        wide = accumulation_dtype(job.dtype)
         # In half precision the waiting gradients are twice the size, so it must save something:
         # a second projection, or PyTorch's many passes over two views.
-        many_passes = self._views > 1 and self._process != plan.objective.launch
+        many_passes = self._views > 1 and self._process != job.objective.launch
         saves = projection.weight is not None and (len(self._spans) > 1 or many_passes)
-        if plan.dtype != wide and not saves:
+        if job.dtype != wide and not saves:
             return None
-        if plan.dtype != torch.float16:
-            return plan.index.new_ones((), dtype=wide)
+        if job.dtype != torch.float16:
+            return job.index.new_ones((), dtype=wide)
         # Small fp16 gradients vanish unless they are scaled up, and only the backward pass knows
         # the trainer's scale. So take the highest at which no logit's gradient can overflow.
-        if not fp16_products_reach_fp32(plan.index.device):
+        if not fp16_products_reach_fp32(job.index.device):
             return None
-        bound = plan.objective.gradient_bound(LogitBounds(projection, plan.index))
+        bound = job.objective.gradient_bound(LogitBounds(projection, job.index))
         if bound is None:
             return None
-        bound = bound if plan.weights is None else bound * plan.weights.abs().max()
-        exponent = (plan.index.new_zeros((), dtype=wide) + bound).log2_().ceil_()
+        bound = bound if job.weights is None else bound * job.weights.abs().max()
+        exponent = (job.index.new_zeros((), dtype=wide) + bound).log2_().ceil_()
         return (_FP16_EXPONENT - exponent.clamp_(min=-_FP16_EXPONENT)).exp2_()

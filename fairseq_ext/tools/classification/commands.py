@@ -56,7 +56,7 @@ def classification_command(data: Path, manifest: dict[str, Any], base: Base | No
         model, rate, batch, epochs = _FROM_SCRATCH, 2e-3, 32, 10
     else:
         model = f"{base.flags} --max-positions {base.max_positions}"
-        model += " --add-prev-output-tokens" * base.is_bart
+        model += " --add-prev-output-tokens" if base.is_bart else ""
         rate, batch, epochs = 2e-5, 16, 5
     if (labels := manifest["labels"]) is None:
         task, best = "--regression-target --num-classes 1", "pearson"

@@ -91,7 +91,7 @@ def _architecture(config: Any, family: Family, positions: int) -> list[str]:
         flags = [
             "--arch",
             "roberta",
-            *["--untie-weights-roberta"] * (not config.tie_word_embeddings),
+            *([] if config.tie_word_embeddings else ["--untie-weights-roberta"]),
         ]
     for key, value in settings.items():
         flags += [] if value is None else [f"--{key.replace('_', '-')}", str(value)]

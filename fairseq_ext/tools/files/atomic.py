@@ -28,7 +28,7 @@ def _workspace(destination: Path) -> Iterator[Path]:
     except Exception as error:
         # torch, safetensors and tokenizers each wrap the system's error in one of their own.
         text = f"{error} {error.__context__}"
-        for cause in filter(text.__contains__, map(os.strerror, _NO_ROOM)):
+        if cause := next((x for x in map(os.strerror, _NO_ROOM) if x in text), None):
             raise InputError(
                 f"cannot write {destination}: {cause}; make room, or choose another output"
             ) from None

@@ -31,7 +31,7 @@ _MOST_HELD_OUT, _MOST_NAMED = 1000, 20
 _AT_ONCE = 64
 
 
-class Source(NamedTuple):
+class Listing(NamedTuple):
     table: Path
     root: Root
     rows: list[Row]
@@ -52,16 +52,16 @@ class LeftOut(NamedTuple):
         return f"{self.table}, line {self.line}: {self.reason}"
 
 
-def _source(table: Table, root: Path | None) -> Source:
+def _source(table: Table, root: Path | None) -> Listing:
     rows = list(table)
     if not (names := [row.label for row in rows if row.label]):
         raise InputError(f"{table.path} has no rows that name a clip")
     table.require_texts()
-    return Source(table.path, find_root(table.path, names, root), rows)
+    return Listing(table.path, find_root(table.path, names, root), rows)
 
 
 def _utterances(
-    split: str, source: Source, start: Start, spelling: Spelling, limit: float, folder: Path
+    split: str, source: Listing, start: Start, spelling: Spelling, limit: float, folder: Path
 ) -> Iterator[Utterance | LeftOut]:
     # Leaving out the hard clips of a test set would flatter its error rates.
     max_seconds = None if split == "test" else limit
@@ -83,7 +83,7 @@ def _utterances(
 
 def _named(left_out: Sequence[LeftOut]) -> str:
     more = len(left_out) - _MOST_NAMED
-    lines = [*left_out[:_MOST_NAMED], *[f"and {more:,} more"] * (more > 0)]
+    lines = [*left_out[:_MOST_NAMED], f"and {more:,} more"] if more > 0 else left_out
     return "".join(f"\n  {line}" for line in lines)
 
 
@@ -112,7 +112,7 @@ def _listed(counts: Mapping[str, int]) -> str:
         f"{x if x.isprintable() else f'U+{ord(x):04X}'} ({count:,})"
         for x, count in Counter(counts).most_common(30)
     ]
-    return " ".join(shown) + f" and {len(counts) - 30:,} more" * (len(counts) > 30)
+    return " ".join(shown) + (f" and {len(counts) - 30:,} more" if len(counts) > 30 else "")
 
 
 def _account(start: Start, spelling: Spelling, splits: Mapping[str, list[Utterance]]) -> list[str]:
@@ -126,18 +126,20 @@ def _account(start: Start, spelling: Spelling, splits: Mapping[str, list[Utteran
     case = "kept" if spelling.case == "mixed" else f"made {spelling.case}"
     if start.letters:
         head = f"the model's head keeps its {len(start.letters)}"
-        head += f", and gains rows for {_listed(new)}" * bool(new)
+        head += f", and gains rows for {_listed(new)}" if new else ""
     else:
         head = f"{len(new)}, for a new CTC head"
     lines = {
         "Audio": f"{converted:,} converted to one channel at {start.rate} Hz, "
         f"{len(utterances) - converted:,} used where they are",
-        "Case": case + ", as the model's letters are" * bool(start.letters),
+        "Case": f"{case}, as the model's letters are" if start.letters else case,
         "Punctuation": f"removed {_listed(spelling.removed) or 'none'}",
         "Letters": head,
         "Kept, but better spelled out": _listed(unspoken),
         "Not in training, so never written": _listed(unseen),
-        "Model": "small and untrained; --pretrained needs far less audio" * (not start.is_trained),
+        "Model": ""
+        if start.is_trained
+        else "small and untrained; --pretrained needs far less audio",
     }
     return [f"{topic}: {text}" for topic, text in lines.items() if text]
 

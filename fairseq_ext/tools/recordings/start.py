@@ -98,7 +98,8 @@ def ctc_command(data: str, save_dir: str, start: Start, samples: int, longest: i
     return NEXT_LINE.join(
         [
             f"fairseq-train {data} {shlex.join(USER_DIR)}",
-            f"--task {task} --sample-rate {start.rate}" + " --normalize" * start.normalize,
+            f"--task {task} --sample-rate {start.rate}"
+            + (" --normalize" if start.normalize else ""),
             f"--arch {arch}_ctc --w2v-path {path}",
             f"{model} --apply-mask --activation-dropout 0.1",
             "--criterion fused_ctc --zero-infinity --sentence-avg --best-checkpoint-metric wer",

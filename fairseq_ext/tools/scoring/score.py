@@ -138,7 +138,7 @@ def score(
     max_tokens = max_tokens or max(_FEWEST_TOKENS, trained.cfg.dataset.max_tokens or 0)
     scorer = (CtcScorer if is_ctc else Scorer)(trained, max_tokens, max_seconds or _LONGEST_CLIP)
     is_audio = len(parts[0].dataset) and file_name(parts[0].dataset, 0)
-    columns = [*["corpus"] * bool(parts[0].name), "line", *["path"] * bool(is_audio)]
+    columns = [*(["corpus"] if parts[0].name else []), "line", *(["path"] if is_audio else [])]
     columns += [*scorer.columns, "note"]
     summary, total = Summary(), sum(len(part.dataset) for part in parts)
 

@@ -11,10 +11,9 @@ import torch
 from fairseq import utils
 from torch import Tensor
 
-from ...adapters.batches import BatchLayout
 from ...adapters.corpora import file_name
 from ...adapters.generation import References, Speller
-from ...adapters.heads import CtcReader, HeadOptions, HeadReader
+from ...adapters.heads import Plan, Runner, ctc_heads, token_heads
 from ...adapters.model import Trained, framing
 from ...compat.older import settings_of
 from ...files import InputError
@@ -43,7 +42,7 @@ class Scorer:
         self._like = next(trained.model.parameters())
         self._pad = trained.task.target_dictionary.pad()
         self._prefix = getattr(trained.cfg.criterion, "ignore_prefix_size", 0)
-        self._read: Any = HeadReader(trained.task, BatchLayout())
+        self._runner = Runner(trained.task)
         rate = getattr(settings_of(trained.task), "sample_rate", None)
         self._longest = rate * max_seconds if rate else math.inf
 
@@ -92,8 +91,7 @@ class Scorer:
         return tensor.to(self._like) if tensor.is_floating_point() else tensor.to(self._like.device)
 
     def _score(self, model: Any, sample: Any, on_host: Any) -> list[Row]:
-        options = HeadOptions(self._prefix, False, False, None)
-        (head,) = self._read(model, sample, options, Tensor.cpu)
+        (head,) = token_heads(self._runner, Plan(model, sample), prefix=self._prefix)
         target, sentences = head.host_target, len(on_host["id"])
         losses = linear_cross_entropy(
             head.features,
@@ -115,7 +113,7 @@ class CtcScorer(Scorer):
         # One clip at a time, since padding would change what a group norm does.
         super().__init__(trained, 0, max_seconds)
         task, joining = trained.task, getattr(trained.cfg.criterion, "post_process", None)
-        self._read, self._dictionary = CtcReader(task, BatchLayout()), task.target_dictionary
+        self._dictionary = task.target_dictionary
         # `letter` is the criterion's default, whatever the units are.
         if joining in (None, "letter"):
             joining = "letter" if "|" in self._dictionary else "auto"
@@ -130,7 +128,7 @@ class CtcScorer(Scorer):
         labels = target[(target != self._pad) & (target != self._dictionary.eos())]
         nats, units = math.inf, []
         if sample["net_input"]["source"].shape[1] >= framing(model)[0]:
-            (head,) = self._read(model, sample)
+            (head,) = ctc_heads(self._runner, Plan(model, sample))
             sizes = torch.tensor([len(labels)])
             ctc = linear_ctc_loss(
                 head.features,
@@ -145,7 +143,8 @@ class CtcScorer(Scorer):
             nats = math.inf if ctc.too_short.any() else float(ctc.loss)
             (units,) = head.greedy(self._blank)
         text, wanted = self._spell(units), self._transcript(int(on_host["id"]), labels.tolist())
-        row = _scored(len(labels), nats) | {"text": text, "note": "too_short" * math.isinf(nats)}
+        row = _scored(len(labels), nats)
+        row.update(text=text, note="too_short" if math.isinf(nats) else "")
         row["word_errors"], row["words"] = edit_counts([text.split()], [wanted.split()])
         row["character_errors"], row["characters"] = edit_counts([text], [wanted])
         return [row]

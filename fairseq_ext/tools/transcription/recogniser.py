@@ -13,8 +13,7 @@ import torch.nn.functional as F
 from fairseq.data.data_utils import post_process
 from torch import Tensor
 
-from ...adapters.batches import BatchLayout
-from ...adapters.heads import CtcReader
+from ...adapters.heads import Plan, Runner, ctc_heads
 from ...adapters.model import Trained, framing
 from ...compat.older import settings_of
 from ...files import InputError
@@ -64,7 +63,7 @@ class Recogniser:
         self.labels = task.cfg.labels if isinstance(task.cfg.labels, str) else task.cfg.labels[0]
         self.joining = getattr(trained.cfg.criterion, "post_process", None) or "letter"
         self._blank = self.dictionary.index(task.blank_symbol)
-        self._read, (self._fewest, self._hop) = CtcReader(task, BatchLayout()), framing(self._model)
+        self._runner, (self._fewest, self._hop) = Runner(task), framing(self._model)
         self._whole = int(min(max_seconds * self.rate, 2**62))
         self._size = min(self._whole, _WINDOW_SECONDS * self.rate)
         self._device = torch.device("cuda" if torch.cuda.is_available() and not cpu else "cpu")
@@ -79,7 +78,7 @@ class Recogniser:
         source = (F.layer_norm(source, source.shape) if self._normalize else source)[None]
         source = source.to(self._device)
         net_input = {"source": source, "padding_mask": torch.zeros_like(source, dtype=torch.bool)}
-        (head,) = self._read(self._model, {"net_input": net_input, "target": None})
+        (head,) = ctc_heads(self._runner, Plan(self._model, {"net_input": net_input}))
         if not head.features.isfinite().any():
             raise InputError("the model's scores are NaN; give a checkpoint that has not diverged")
         return next(head.scores()).argmax(-1).cpu()

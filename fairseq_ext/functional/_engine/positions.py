@@ -1,4 +1,4 @@
-"""From a projection and its targets to a reduced loss: what all token-level losses share."""
+"""The checked options of a loss per position, and the positions that it visits."""
 
 from __future__ import annotations
 
@@ -10,40 +10,14 @@ from torch import Tensor
 
 from .._host import to_device
 from .._parallel import VocabShard, check_shards, local, shard_of
-from .autograd import tiled_loss
 from .backends import BACKENDS
 from .checks import check_choice, check_projection, check_range, check_target, checked_weights
-from .objective import Objective, Stats
 from .projection import Projection
 from .rows import RowFunction, RowLoss
 from .targets import Targets, find_positions
 
 SMOOTH_OVER = ("all", "others")
 REDUCTIONS = ("mean", "sum", "none")
-
-
-@dataclass(frozen=True)
-class LossOutput:
-    """A loss, and detached sums over the positions that were not ignored.
-
-    Attributes:
-        loss: differentiable and reduced as asked; fp32 for half-precision input.
-        nll: the unsmoothed negative log-likelihood, in nats.
-        correct: how many positions have the target as argmax (the lowest index wins a tie).
-        count: how many positions there are.
-    """
-
-    loss: Tensor
-    nll: Tensor
-    correct: Tensor
-    count: Tensor
-
-
-@dataclass(frozen=True)
-class TwoViewOutput(LossOutput):
-    """A `LossOutput` with `kl`, the detached and unweighted sum of the divergence, in nats."""
-
-    kl: Tensor
 
 
 @dataclass(frozen=True)
@@ -94,21 +68,6 @@ def localise(
     return Projection.from_tensors([local(part) for part in projection.tensors]), shard
 
 
-def _checked_target(
-    projection: Projection, names: Sequence[str], target: Tensor, shard: VocabShard | None
-) -> Tensor:
-    if shard is not None:
-        target = to_device(target, projection.views[0].device)  # for the collective
-    try:
-        check_projection(projection, names)
-        check_target(target, projection.views[0], names[0])
-    except ValueError as problem:
-        if shard is not None:
-            check_shards(shard, 0, target, problem)
-        raise
-    return target if shard is None else check_shards(shard, projection.width, target, None)
-
-
 @dataclass(frozen=True)
 class Positions:
     """Of the positions in `shape`, those that a loss visits, and how many are not ignored."""
@@ -138,10 +97,19 @@ def locate(
     `names` are what the caller calls the views. With no `target` every position counts.
     """
     projection, shard = localise(projection, options.shard)
-    if target is None:
+    target = local(target)
+    if shard is not None and target is not None:
+        target = to_device(target, projection.views[0].device)  # for the collective
+    try:
         check_projection(projection, names)
-    else:
-        checked = _checked_target(projection, names, local(target), shard)
+        if target is not None:
+            check_target(target, projection.views[0], names[0])
+    except ValueError as problem:
+        if shard is not None and target is not None:
+            check_shards(shard, 0, target, problem)
+        raise
+    if shard is not None and target is not None:
+        target = check_shards(shard, projection.width, target, None)
     shape, device = projection.views[0].shape[:-1], projection.views[0].device
     vocab_size = projection.width if shard is None else shard.vocab_size
     if target is None:
@@ -149,7 +117,7 @@ def locate(
         classes = torch.zeros_like(index)
     else:
         index, classes, count = find_positions(
-            checked, vocab_size, options.ignore_index, visit_ignored, device
+            target, vocab_size, options.ignore_index, visit_ignored, device
         )
     targets = Targets(
         classes,
@@ -164,43 +132,3 @@ def locate(
     weights = checked_weights("position_weight", given, shape, projection.views[0])
     weights = None if weights is None else weights.flatten()[index]
     return projection, Positions(shape, index, count, targets, shard, weights)
-
-
-def score(
-    objective: Objective,
-    projection: Projection,
-    positions: Positions,
-    options: Options,
-    *,
-    per_position: bool = False,
-    teachers: Sequence[Projection] = (),
-) -> Stats:
-    """The objective's values per position. Unless it is needed so, `loss` is summed already."""
-    loss, report = tiled_loss(
-        objective,
-        projection,
-        positions.index,
-        summed=options.reduction != "none" and not per_position,
-        backend=options.backend if objective.has_kernel else "torch",
-        tile_rows=options.tile_rows,
-        shard=positions.shard,
-        teachers=teachers,
-        weights=positions.weights,
-    )
-    return {**report, "loss": loss}
-
-
-def reduce(values: Stats, positions: Positions, reduction: str, kept: int | None = None) -> Stats:
-    """The fields of a `LossOutput`, with the sums of whatever else the objective reports.
-
-    `kept` is how many positions the loss covers, if not all.
-    """
-    loss, index = values["loss"], positions.index
-    if reduction == "none":
-        loss = positions.spread(loss)
-    elif loss.dim():
-        loss = loss.sum()
-    if reduction == "mean":
-        loss = loss / max(positions.count if kept is None else kept, 1)
-    sums = {name: x.sum(-1) for name, x in values.items() if name not in ("loss", "first_loss")}
-    return {"loss": loss, "count": index.new_full((), positions.count), **sums}
