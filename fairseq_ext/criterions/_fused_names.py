@@ -16,6 +16,7 @@ from ..adapters.speech import HubertHeads
 from ..compat.presets import CRITERIONS, PREFIX
 from ._base import Criterion
 from ._known_stock import is_known_stock
+from ._stock_loss import three_products
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +57,7 @@ class _Deferring:
         try:
             with (
                 direct_gelu(model),
+                three_products(),
                 self._speech.lean(model) as is_speech,
                 self._finder.deferring(model) as deferrals,
             ):

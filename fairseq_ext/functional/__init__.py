@@ -16,7 +16,9 @@ from ._deferred import (
     built,
     deferred_linear,
     deferring,
+    patch,
     shared_grids,
+    smoothed_nll_loss,
     unpack,
 )
 from ._distillation import linear_distillation_loss

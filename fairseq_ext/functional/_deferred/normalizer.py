@@ -27,6 +27,13 @@ class Held:
     def __init__(self, **values: Any) -> None:
         vars(self).update(values)
 
+    def check(self) -> None:
+        if not vars(self).keys() - {"tiles"}:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time; give the first backward "
+                "pass retain_graph=True"
+            )
+
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
@@ -103,11 +110,7 @@ class _Sums(torch.autograd.Function):
         picked, tiles, held.tiles = vars(held).pop("picks", []), held.tiles, None
         if upstream is None and offsets is None and not picked:
             return (None,) * 4
-        if not hasattr(held, "stats"):
-            raise RuntimeError(
-                "Trying to backward through the graph a second time; give the first backward "
-                "pass retain_graph=True"
-            )
+        held.check()
         projection, objective, stats = held.projection, held.objective, held.stats
         upstream, offsets = (
             torch.zeros_like(stats["sum_exp"][0]) if x is None else x for x in (upstream, offsets)

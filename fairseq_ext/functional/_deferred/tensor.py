@@ -108,7 +108,8 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _operate(func: Any, args: Any, kwargs: dict[str, Any], deferred: list[Any]) -> Any:
     known = all(map(_follows_recipe, deferred)) and is_ordinary_state()
-    if known and func in USES and (result := _answer(func, args, kwargs, deferred)) is not None:
+    is_use = known and func in USES and len(deferred) == 1
+    if is_use and (result := _answer(func, USES[func], args, kwargs)) is not None:
         return result
     tapes, name = [x._memory.tape for x in deferred], name_of(func)
     for tape in tapes:
@@ -190,10 +191,17 @@ def _own_grid(x: DeferredLogits, grid: Grid) -> Grid:
     return Grid(recipe, grid.axis, grid.shape, layout(grid.shape).stride(), 0)
 
 
-def _answer(func: Any, args: Any, kwargs: dict[str, Any], deferred: list[Any]) -> Any:
-    if not args or len(deferred) > 1 or not is_deferred(x := args[0]) or not (grid := grid_of(x)):
+def answer(func: Any, use: Any, args: Any) -> Any:
+    """`func(*args)` by way of `use`, for a function that torch does not know. Or else None."""
+    with torch._C.DisableTorchFunction():
+        known = _follows_recipe(args[0]) and is_ordinary_state()
+        return _answer(func, use, args, {}) if known else None
+
+
+def _answer(func: Any, use: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not args or not is_deferred(x := args[0]) or not (grid := grid_of(x)):
         return None
-    if not (_takes(use := USES[func], len(args), tuple(kwargs)) and grid.size):
+    if not (_takes(use, len(args), tuple(kwargs)) and grid.size):
         return None
     check_unchanged(grid.recipe.source.linear.weight)
     device, tape, args = x.device, x._memory.tape, args[1:]
@@ -212,7 +220,7 @@ def _answer(func: Any, args: Any, kwargs: dict[str, Any], deferred: list[Any]) -
     grid, result = _own_grid(x, grid), None
     # What the engine refuses, as a label that is the blank, is for torch to judge.
     with torch.set_grad_enabled(tracked), without_autocast(device), suppress(ValueError):
-        result = use(Logits(grid, x.dtype, widens), *args, **kwargs)
+        result = use(Logits(grid, x.dtype, widens, tape), *args, **kwargs)
     source = grid.recipe.source
     if source.is_measured and source.normalizer.awaits_backward:
         tape.held.add(source.normalizer.held)
@@ -220,15 +228,16 @@ def _answer(func: Any, args: Any, kwargs: dict[str, Any], deferred: list[Any]) -
         return None
     tape.answered = True
 
-    def again(logits: Tensor) -> Tensor:
+    def again(place: int, logits: Tensor) -> Tensor:
         with without_autocast(device), as_now():
-            return tensors_in([func(logits, *args, **kwargs)])[0]
+            return tensors_in([func(logits, *args, **kwargs)])[place]
 
-    def own(value: Tensor) -> Tensor:
-        # Never a view of what is kept here, since the caller may write to it.
-        return linked(value, x, again, use in LINEAR) if value.requires_grad else value.clone()
-
-    return own(result) if isinstance(result, Tensor) else type(result)(list(map(own, result)))
+    # Never a view of what is kept here, since the caller may write to it.
+    own = [
+        linked(y, x, partial(again, place), use in LINEAR) if y.requires_grad else y.clone()
+        for place, y in enumerate(tensors_in([result]))
+    ]
+    return own[0] if isinstance(result, Tensor) else type(result)(own)
 
 
 def _whole_rows(x: Any, normalized: bool) -> Grid | None:

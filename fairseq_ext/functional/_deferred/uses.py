@@ -18,6 +18,7 @@ from .._cross_entropy import linear_cross_entropy
 from .._ctc import linear_ctc_loss
 from .._engine import accumulation_dtype
 from .recipe import Grid, Source
+from .tape import Tape
 
 
 class Logits(NamedTuple):
@@ -25,6 +26,7 @@ class Logits(NamedTuple):
     dtype: torch.dtype
     widens: Callable[[Any], torch.dtype]
     """The dtype that the caller's autocast gives a reduction such as `torch.sum`."""
+    tape: Tape
 
     @property
     def source(self) -> Source:
@@ -70,7 +72,7 @@ class Logits(NamedTuple):
         return self.grid.select(total)
 
 
-def _is_index(index: Any, shape: Any, x: Logits) -> bool:
+def is_index(index: Any, shape: Any, x: Logits) -> bool:
     plain = type(index) is Tensor and index.dtype == torch.long and index.shape == shape
     return plain and index.device == x.source.linear.weight.device
 
@@ -81,7 +83,7 @@ def _gather(x: Logits, dim: int, index: Tensor) -> Tensor | None:
     classes, (width, size) = index.movedim(dim, -1), x.source.linear.weight.shape
     # Many rows of the weight for each position would take more room than its logits.
     few = classes.shape[-1] <= max(1, width // size // 2)
-    if not (few and _is_index(classes, (*x.grid.shape, classes.shape[-1]), x)):
+    if not (few and is_index(classes, (*x.grid.shape, classes.shape[-1]), x)):
         return None
     return x.pick(classes, x.grid.recipe.normalized).movedim(-1, dim).to(x.dtype)
 
@@ -141,7 +143,7 @@ def _loss(
     smoothing: float,
     normalized: bool,
 ) -> Tensor | None:
-    fits = x.grid.axis == min(1, x.ndim - 1) and _is_index(target, x.grid.shape, x)
+    fits = x.grid.axis == min(1, x.ndim - 1) and is_index(target, x.grid.shape, x)
     if not fits or reduction not in ("none", "mean", "sum") or (smoothing and weight is not None):
         return None
     dtype = x.widens(lambda small: F.nll_loss(small, target.new_zeros(())))

@@ -14,4 +14,4 @@ from .rows import RowFunction, RowLoss, Rows
 from .softmax import SoftmaxObjective, scaled
 from .targets import Targets
 from .terms import CROSS_ENTROPY, Terms
-from .tiles import TileJob, Tiles
+from .tiles import TileJob, Tiles, is_one_tile

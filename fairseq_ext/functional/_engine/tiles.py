@@ -49,6 +49,10 @@ def _default_tile_rows(count: int, views: int, vocab_size: int, dim: int, like: 
     return max(1, -(-count // tiles))
 
 
+def is_one_tile(count: int, weight: Tensor) -> bool:
+    return count <= _default_tile_rows(count, 1, weight.shape[0], weight.shape[1], weight)
+
+
 @dataclass(frozen=True)
 class TileJob:
     """Everything about one call but the tensors that get a gradient."""
