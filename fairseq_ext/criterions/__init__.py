@@ -14,6 +14,7 @@ from ..adapters.model import (
 from ..adapters.protocols import Model, Sample, Task
 from ..adapters.trainer import Noise, Step, apply_patches
 from ..functional import Rows
+from . import registered, terms  # noqa: F401
 from ._base import Criterion, CriterionConfig, Values
 from ._batch import Alignments, Batch, FusedLoss, TeacherKL, Total, ViewsKL
 from ._flags import (
@@ -30,13 +31,6 @@ from ._registry import follow_registrations, register_term
 from ._sentences import GenerationConfig
 from ._term import Term
 from ._term_weights import TermWeights, TermWeightsConfig
-
-# isort: split
-# These import the names above from here.
-from . import terms  # noqa: F401
-
-# isort: split
-from . import registered  # noqa: F401
 from .likelihoods.tokens import TokenConfig, TokenCriterion
 
 __all__ = [

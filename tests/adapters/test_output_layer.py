@@ -503,7 +503,8 @@ def test_each_of_two_passes_is_scored_by_its_own_weight(data, caplog, name, is_s
         return [F.linear(head.features, head.weight, head.bias) for head in heads]
 
     torch.testing.assert_close(two_passes(True), two_passes(False))
-    assert ("takes the logits path" in caplog.text) != is_shared
+    cause = "mul_ of the projection's" if "decayed" in name else "not known to project by the same"
+    assert (cause in caplog.text) != is_shared
 
 
 def watch_modes(model):

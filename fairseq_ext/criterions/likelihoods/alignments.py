@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...functional import linear_ctc_loss, to_device
-from .. import Alignments, Batch, FusedLoss, Total
+from .._batch import Alignments, Batch, FusedLoss, Total
 
 
 class Aligned(NamedTuple):

@@ -6,8 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
+from ...adapters.protocols import Model, Sample
 from ...metrics import Mean
-from .. import Batch, FusedLoss, Model, Sample, Values, flag, within
+from .._base import Values
+from .._batch import Batch, FusedLoss
+from .._flags import flag, within
 from .tokens import BESIDE_THE_LOSS, TokenConfig, TokenCriterion
 
 

@@ -8,30 +8,15 @@ from typing import Any, Optional
 import torch
 from torch import Tensor
 
-from ...adapters.heads import Views
+from ...adapters.heads import Head, Plan, Views
 from ...adapters.model import class_names
+from ...adapters.protocols import Model, Sample, Task
 from ...functional import cross_entropy, to_device
 from ...metrics import Average, ConfusionMatrix, Correlation, Mean, RankCorrelation, Statistic
-from .. import (
-    Batch,
-    FusedLoss,
-    Head,
-    Likelihood,
-    LikelihoodConfig,
-    Model,
-    Plan,
-    Sample,
-    SmoothingConfig,
-    Task,
-    TeacherKL,
-    Total,
-    Values,
-    ViewsKL,
-    flag,
-    number,
-    within,
-)
-from .._flags import read_numbers
+from .._base import Values
+from .._batch import Batch, FusedLoss, TeacherKL, Total, ViewsKL
+from .._flags import SmoothingConfig, flag, number, read_numbers, within
+from .._likelihood import Likelihood, LikelihoodConfig
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from ...adapters.corpora import audio_of, file_name
+from ...adapters.protocols import Sample, Task
 from ...metrics import Sum
-from .. import Sample, Task, Values
+from .._base import Values
 
 logger = logging.getLogger(__name__)
 

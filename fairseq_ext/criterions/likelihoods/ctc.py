@@ -8,21 +8,13 @@ from fairseq.criterions.ctc import CtcCriterion, CtcCriterionConfig
 from fairseq.data.data_utils import post_process
 from torch import Tensor
 
-from ...adapters.heads import ctc_heads
+from ...adapters.heads import CtcHead, Plan, ctc_heads
+from ...adapters.protocols import Model, Sample, Task
 from ...metrics import ErrorRate, Mean
-from .. import (
-    Batch,
-    CtcHead,
-    FusedLoss,
-    Likelihood,
-    LikelihoodConfig,
-    Model,
-    Plan,
-    Sample,
-    Task,
-    Values,
-    number,
-)
+from .._base import Values
+from .._batch import Batch, FusedLoss
+from .._flags import number
+from .._likelihood import Likelihood, LikelihoodConfig
 from .alignments import align
 from .clips import TOO_SHORT, Clips, refuse_unpadded_audio
 from .tokens import NLL

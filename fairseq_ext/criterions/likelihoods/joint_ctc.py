@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ...adapters.heads import encoder_ctc_head
+from ...adapters.heads import Plan, encoder_ctc_head
+from ...adapters.protocols import Task
 from ...metrics import Mean
-from .. import Batch, FusedLoss, Plan, Task, Values, flag, within
+from .._base import Values
+from .._batch import Batch, FusedLoss
+from .._flags import flag, within
 from .alignments import align
 from .clips import TOO_SHORT, Clips
 from .tokens import TokenConfig, TokenCriterion

@@ -10,7 +10,8 @@ from fairseq.criterions.cross_entropy import CrossEntropyCriterion
 from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
 from torch import Tensor
 
-from .. import Model, Sample, Task, Values
+from ...adapters.protocols import Model, Sample, Task
+from .._base import Values
 from .._flags import read_names, spelled
 from .tokens import TokenCriterion, Tokens
 

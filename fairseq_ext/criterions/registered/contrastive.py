@@ -8,20 +8,11 @@ import torch
 import torch.nn.functional as F
 from fairseq.criterions import register_criterion
 
+from ...adapters.protocols import Model, Sample, Task
 from ...functional import ALONE, contrastive_loss, siglip_loss
 from ...metrics import Mean
-from .. import (
-    BackendConfig,
-    Criterion,
-    CriterionConfig,
-    Model,
-    Sample,
-    Task,
-    Values,
-    choice,
-    flag,
-    within,
-)
+from .._base import Criterion, CriterionConfig, Values
+from .._flags import BackendConfig, choice, flag, within
 
 
 @dataclass

@@ -10,8 +10,10 @@ from fairseq.criterions import register_criterion
 from fairseq.criterions.wav2vec_criterion import Wav2VecCriterionConfig
 from torch import Tensor
 
+from ...adapters.protocols import Model, Sample, Task
 from ...metrics import Mean, Perplexity, Ratio, Statistic
-from .. import Criterion, CriterionConfig, Model, Sample, Task, Values, flag, within
+from .._base import Criterion, CriterionConfig, Values
+from .._flags import flag, within
 from ..terms.model import LogKeys
 
 

@@ -6,18 +6,11 @@ from typing import Any
 import torch
 from fairseq.criterions import register_criterion
 
+from ...adapters.protocols import Model, Sample, Task
 from ...metrics import Mean, ModelValues
-from .. import (
-    Criterion,
-    CriterionConfig,
-    Model,
-    Sample,
-    Task,
-    TermWeights,
-    TermWeightsConfig,
-    Values,
-    flag,
-)
+from .._base import Criterion, CriterionConfig, Values
+from .._flags import flag
+from .._term_weights import TermWeights, TermWeightsConfig
 from ..terms.model import LogKeys, ModelLossesConfig, named_outputs, supplied_logs, supplied_losses
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from fairseq.criterions import register_criterion
 
-from .. import loss_terms
+from .._likelihood import loss_terms
 from ..likelihoods.attention import AlignmentConfig, TokensWithAlignment
 from ..likelihoods.classes import Classes, ClassesConfig
 from ..likelihoods.ctc import Ctc, CtcConfig

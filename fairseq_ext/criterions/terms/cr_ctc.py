@@ -5,9 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
+from ...adapters.heads import Plan
 from ...functional import Terms, linear_objective
 from ...metrics import Mean
-from .. import Batch, Likelihood, Plan, Term, Total, Values, number, register_term, within
+from .._base import Values
+from .._batch import Batch, Total
+from .._flags import number, within
+from .._likelihood import Likelihood
+from .._registry import register_term
+from .._term import Term
 
 
 @dataclass

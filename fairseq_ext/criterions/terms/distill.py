@@ -5,20 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
+from ...adapters.heads import Plan
+from ...adapters.protocols import Task
 from ...metrics import Mean
-from .. import (
-    Batch,
-    Likelihood,
-    Plan,
-    Task,
-    TeacherKL,
-    Term,
-    Values,
-    choice,
-    number,
-    register_term,
-    within,
-)
+from .._base import Values
+from .._batch import Batch, TeacherKL
+from .._flags import choice, number, within
+from .._likelihood import Likelihood
+from .._registry import register_term
+from .._term import Term
 
 
 @dataclass

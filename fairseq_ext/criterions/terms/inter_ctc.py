@@ -5,22 +5,16 @@ from typing import Any
 
 from torch import Tensor
 
+from ...adapters.heads import Plan
 from ...adapters.model import count_layers
+from ...adapters.protocols import Task
 from ...metrics import Mean
-from .. import (
-    Alignments,
-    Batch,
-    Likelihood,
-    Plan,
-    Task,
-    Term,
-    Values,
-    flag,
-    number,
-    read_names,
-    register_term,
-    within,
-)
+from .._base import Values
+from .._batch import Alignments, Batch
+from .._flags import flag, number, read_names, within
+from .._likelihood import Likelihood
+from .._registry import register_term
+from .._term import Term
 
 
 @dataclass

@@ -7,7 +7,13 @@ from functools import partial
 from math import inf
 from typing import Any
 
-from .. import Batch, Model, Plan, Sample, Task, Term, Values, flag, read_names, register_term
+from ...adapters.heads import Plan
+from ...adapters.protocols import Model, Sample, Task
+from .._base import Values
+from .._batch import Batch
+from .._flags import flag, read_names
+from .._registry import register_term
+from .._term import Term
 
 logger = logging.getLogger(__name__)
 

@@ -8,18 +8,12 @@ from torch import Tensor
 
 from ...functional import to_device
 from ...metrics import Bleu, Chrf, Mean
-from .. import (
-    Batch,
-    Likelihood,
-    Term,
-    Total,
-    Values,
-    choice,
-    flag,
-    number,
-    register_term,
-    within,
-)
+from .._base import Values
+from .._batch import Batch, Total
+from .._flags import choice, flag, number, within
+from .._likelihood import Likelihood
+from .._registry import register_term
+from .._term import Term
 
 
 @dataclass

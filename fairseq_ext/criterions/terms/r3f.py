@@ -5,23 +5,16 @@ from typing import Any
 
 from torch import Tensor
 
+from ...adapters.heads import Plan
+from ...adapters.protocols import Task
+from ...adapters.trainer import Noise
 from ...metrics import Mean
-from .. import (
-    Batch,
-    Likelihood,
-    Noise,
-    Plan,
-    Task,
-    Term,
-    Values,
-    ViewsKL,
-    choice,
-    flag,
-    number,
-    register_term,
-    within,
-)
-from .._flags import read_number
+from .._base import Values
+from .._batch import Batch, ViewsKL
+from .._flags import choice, flag, number, read_number, within
+from .._likelihood import Likelihood
+from .._registry import register_term
+from .._term import Term
 
 # The original's lambda grows with the sentences' length. This does not; see docs/benchmarks.md.
 WEIGHT_PER_POSITION = 0.1

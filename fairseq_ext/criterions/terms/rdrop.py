@@ -5,8 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
+from ...adapters.heads import Plan
 from ...metrics import Mean
-from .. import Batch, Plan, Term, Values, ViewsKL, number, register_term, within
+from .._base import Values
+from .._batch import Batch, ViewsKL
+from .._flags import number, within
+from .._registry import register_term
+from .._term import Term
 
 
 @dataclass
