@@ -86,7 +86,8 @@ def tolerate_lost_flags(module: ModuleType) -> bool:
     def upgrade_and_note(state: Any) -> Any:
         state = upgrade(state)
         with suppress(Exception):  # as above
-            if "loss_terms" in (criterion := state["cfg"]["criterion"]):
+            criterion = state["cfg"]["criterion"]
+            if "loss_terms" in criterion or criterion["_name"].startswith("fused_"):
                 stored.update(criterion)
         return state
 
@@ -95,10 +96,11 @@ def tolerate_lost_flags(module: ModuleType) -> bool:
         from omegaconf import open_dict
 
         fields = getattr(known, "__dataclass_fields__", ())
-        if "loss_terms" in fields and (lost := sorted(stored.intersection(cfg).difference(fields))):
+        is_criterion = cfg.get("_name") in registry.REGISTRIES["criterion"]["registry"]
+        if is_criterion and (lost := sorted(stored.intersection(cfg).difference(fields))):
             logger.warning(
-                "the checkpoint's criterion has flags that no registered term has, which are left "
-                "out: " + ", ".join(f"{key}={cfg[key]!r}" for key in lost)
+                f"the checkpoint's criterion has flags that {cfg['_name']} and its terms lack, "
+                "which are left out: " + ", ".join(f"{key}={cfg[key]!r}" for key in lost)
             )
             with open_dict(cfg):
                 for key in lost:

@@ -90,6 +90,7 @@ class Criterion(FairseqCriterion):
     padding_idx: int
     # The trainer calls `reduce_metrics` on the class, but the instance may have added statistics.
     _statistics_in_use: ClassVar[Sequence[Statistic] | None] = None
+    _reporter_class = metrics.Reporter
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -102,7 +103,7 @@ class Criterion(FairseqCriterion):
         for statistic in self.statistics:
             statistic._check_usable()
         self.cfg: Any = cfg
-        self._reporter = metrics.Reporter(partial(getattr, self, "statistics"))
+        self._reporter = self._reporter_class(partial(getattr, self, "statistics"))
         self._hooks = hooks = TrainerHooks(self._reporter)
         self._runner, self._speech = Runner(task), SpeechReader()
         self._sentences = Sentences(cfg, task)
@@ -146,6 +147,9 @@ class Criterion(FairseqCriterion):
         changed = [x for x in cls._own_flags(task_class) if given.get(x, before[x]) != before[x]]
         asked = [name for name in changed if given[name] or name not in _FOR_TRAINING]
         refuse_idle(cls._idle_flags(SimpleNamespace(**{**before, **given}), training=False), asked)
+
+    def _stored_config(self, job: Any) -> Any:
+        return job
 
     def _begin(self, trainer: Any) -> None:
         if self._generation:
@@ -366,6 +370,11 @@ class Criterion(FairseqCriterion):
     def forward(
         self, model: Model, sample: Sample, reduce: bool = True
     ) -> tuple[Tensor, Any, Values]:
+        return self._pass(model, sample, self.compute if reduce else self.compute_unreduced, reduce)
+
+    def _pass(
+        self, model: Model, sample: Sample, compute: Callable[[Model, Sample], Values], reduce: bool
+    ) -> tuple[Tensor, Any, Values]:
         self._adopt_statistics()
         if not sample:
             # fairseq-validate hands a rank that has run out of batches an empty one.
@@ -373,7 +382,6 @@ class Criterion(FairseqCriterion):
         values, hooks = _batch_sizes(sample), self._hooks
 
         def compute_loss(unwrapped: Model) -> Tensor:
-            compute = self.compute if reduce else self.compute_unreduced
             with direct_gelu(unwrapped):
                 values.update(compute(unwrapped, sample))
             if "loss" not in values or "sample_size" not in values:

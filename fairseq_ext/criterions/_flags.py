@@ -7,7 +7,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from types import UnionType
 from typing import Any, Union, get_type_hints
 
@@ -89,16 +89,24 @@ def own_fields(config: type) -> list[dataclasses.Field]:
     return [field for field in dataclasses.fields(config) if field.name != "_name"]
 
 
-def add_flags(config: Any, more: type, *, checked: bool) -> None:
+def add_flags(config: Any, more: Any, *, checked: bool, without: Collection[str] = ()) -> None:
     """In place: a class that was made on the fly could not be pickled for a spawned rank."""
     for field in own_fields(more):
-        if field.name not in config.__dataclass_fields__:
+        if field.name not in config.__dataclass_fields__ and field.name not in without:
             added: Any = copy.copy(field)
-            added.type = _as_fairseq_parses(get_type_hints(more)[field.name])
+            added.type = _as_fairseq_parses(
+                _hints(more, len(more.__dataclass_fields__))[field.name]
+            )
             added.metadata = field.metadata if checked else {**field.metadata, "check": None}
             config.__dataclass_fields__ = {**config.__dataclass_fields__, field.name: added}
             config.__annotations__[field.name] = added.type
             setattr(config, field.name, _default(field))
+
+
+@cache
+def _hints(config: type, _fields: int) -> dict[str, Any]:
+    """A config gains fields, so their number is part of the key."""
+    return get_type_hints(config)
 
 
 def _as_fairseq_parses(hint: Any) -> Any:

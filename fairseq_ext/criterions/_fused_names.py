@@ -1,77 +1,22 @@
-"""`fused_<name>` where we have no drop-in for it: its own code, run with the logits deferred."""
+"""`fused_<name>` where we have no drop-in for it: its own code, as a likelihood of ours."""
 
 import inspect
 import logging
 from functools import cache, partial, update_wrapper
-from threading import get_ident
 from typing import Any
 
 from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
-from hydra.core.config_store import ConfigStore
-from torch import nn
 
-from ..adapters.heads import NO_PROJECTION, HeadFinder, HeadReport
-from ..adapters.model import direct_gelu, inside_forward, replaced, unwrap
-from ..adapters.speech import HubertHeads
+from ..adapters.trainer import BESIDE
 from ..compat.presets import CRITERIONS, PREFIX
 from ._base import Criterion
+from ._deferring import Deferring
+from ._foreign import Foreign
+from ._foreign_flags import add_our_args, offered, our_config, their_config, with_our_flags
 from ._known_stock import is_known_stock
-from ._stock_loss import three_products
+from ._likelihood import Likelihood
 
 logger = logging.getLogger(__name__)
-
-# Below this, a head that is of no dictionary's size is a length predictor or the like.
-_FEWEST_CLASSES = 1000
-
-
-class _Deferring:
-    """What one criterion knows of the models that it has been given."""
-
-    def __init__(self, task: Any) -> None:
-        self._task, self._finder = task, HeadFinder(task, _FEWEST_CLASSES)
-        self._report, self._speech = HeadReport(), HubertHeads()
-        self._threads: set[int] = set()
-
-    def __reduce__(self) -> Any:
-        return _Deferring, (self._task,)
-
-    def forward(self, method: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        call = partial(method, model, *args, **kwargs)
-
-        def inside(inner: Any) -> Any:
-            with replaced(model, **({} if inner is model else {"forward": inner})):
-                return self._run(inner, call, must_find=True)
-
-        # A data-parallel wrapper would build the logits that came out of it.
-        return inside_forward(model, {}, inside) if isinstance(model, nn.Module) else call()
-
-    def other(self, method: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """A task may call one in place of `forward`, and it may start the backward pass itself."""
-        return self._run(model, partial(method, model, *args, **kwargs))
-
-    def _run(self, model: Any, call: Any, must_find: bool = False) -> Any:
-        if get_ident() in self._threads or not isinstance(model, nn.Module):
-            return call()
-        model = unwrap(model)
-        self._threads.add(get_ident())
-        try:
-            with (
-                direct_gelu(model),
-                three_products(),
-                self._speech.lean(model) as is_speech,
-                self._finder.deferring(model) as deferrals,
-            ):
-                result = call()
-        finally:
-            self._threads.remove(get_ident())
-        heads = self._finder.heads(model, deferrals)
-        # A head that is built in one of its passes is not fused.
-        built = {head.site for head in heads if head.built_by}
-        for head in (head for head in heads if head.built_by or head.site not in built):
-            self._report.say(model, None, head, getattr(call.func, "__self__", None))
-        if must_find and not (heads or is_speech or self._finder.is_pausing(model)):
-            self._report.say(model, NO_PROJECTION)
-        return result
 
 
 def _with_model_first(way: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -84,14 +29,37 @@ def _takes_a_model(method: Any) -> bool:
     return inspect.isfunction(method) and method.__code__.co_varnames[:2] == ("self", "model")
 
 
-def _fuse(criterion: Any) -> Any:
+def _is_built_in(kind: type) -> bool:
+    return kind.__module__.startswith("fairseq_ext.")
+
+
+def _gains_our_flags(kind: type) -> bool:
+    return not (issubclass(kind, Likelihood) or _is_built_in(kind))
+
+
+def _reduce_metrics(original: Any, logging_outputs: Any, criterion: Any) -> Any:
+    """fairseq asks the criterion's class, which knows nothing of our statistics."""
+    foreign = vars(criterion).get(BESIDE)
+    if foreign is None or not foreign.statistics:
+        return original(logging_outputs, criterion)
+    return foreign.reduce(logging_outputs, lambda x: original(x, criterion), criterion.training)
+
+
+def _fuse(criterion: Any, cfg: Any) -> Any:
     """It keeps its class, which its code may look at. Only this instance's methods change."""
-    kind, deferring = type(criterion), _Deferring(getattr(criterion, "task", criterion))
-    if not isinstance(criterion, Criterion):
+    kind, task = type(criterion), getattr(criterion, "task", None)
+    foreign = Foreign(our_config(cfg, criterion), criterion) if _gains_our_flags(kind) else None
+    ways: dict[str, Any] = {}
+    # A subclass of our `Criterion` has the trainer's care already.
+    if foreign and (foreign.statistics or not isinstance(criterion, Criterion)):
+        vars(criterion)[BESIDE], deferring = foreign, foreign.deferring
         names = [x for x in dir(kind) if _takes_a_model(inspect.getattr_static(kind, x, None))]
-        ways = dict.fromkeys(names, deferring.other) | {"forward": deferring.forward}
-    else:
-        ways = {} if kind.__module__.startswith("fairseq_ext.") else {"compute": deferring.other}
+        ways = dict.fromkeys(() if isinstance(criterion, Criterion) else names, deferring.method)
+        ways["forward"] = foreign.around_forward
+        if foreign.statistics and "reduce_metrics" not in vars(task):
+            vars(task)["reduce_metrics"] = partial(_reduce_metrics, foreign.task.reduce_metrics)
+    elif not _is_built_in(kind):
+        ways["compute"] = Deferring(criterion, task).method
     for name, way in ways.items():
         method = getattr(criterion, name)
         vars(criterion)[name] = update_wrapper(partial(_with_model_first, way, method), method)
@@ -99,17 +67,18 @@ def _fuse(criterion: Any) -> Any:
 
 
 def unfuse(criterion: Any) -> None:
-    """Make a `fused_<name>` its `<name>` again."""
-    for name, value in list(vars(criterion).items()):
+    """Make a `fused_<name>` defer nothing, as its `<name>` does."""
+    for value in vars(criterion).values():
         if isinstance(value, partial) and value.func is _with_model_first:
-            del vars(criterion)[name]
+            owner = value.args[0].__self__
+            getattr(owner, "deferring", owner).is_on = False
 
 
 @cache
 def _say_no_drop_in(name: str) -> None:
     logger.info(
         f"this fairseq's {name} is not one that our drop-in is known to equal, so {PREFIX}{name} "
-        "runs its own code with the logits deferred, and has its flags and none of ours"
+        "runs its own code with the logits deferred"
     )
 
 
@@ -122,20 +91,34 @@ def _fused_class(name: str, original: Any) -> type:
 
     def add_args(parser: Any) -> Any:
         announce()
+        if _gains_our_flags(original):
+            add_our_args(parser, original)
         return original.add_args(parser)
 
-    def build(make: Any, *args: Any, **kwargs: Any) -> Any:
+    def build_criterion(cfg: Any, *args: Any, **kwargs: Any) -> Any:
         announce()
-        return _fuse(make(*args, **kwargs))
+        own = their_config(cfg, config) if _gains_our_flags(original) else cfg
+        return _fuse(original.build_criterion(own, *args, **kwargs), cfg)
 
+    def own_flags(task_class: type | None) -> list[str]:
+        return [x for x in Foreign._own_flags(task_class) if x in offered(original)]
+
+    def check_validation(stored: Any, given: Any, task_class: type | None) -> None:
+        stored, given = ({x: y[x] for x in offered(original) if x in y} for y in (stored, given))
+        Foreign._check_validation(stored, given, task_class)
+
+    config = CRITERION_DATACLASS_REGISTRY.get(name)
     own = {
         "__module__": original.__module__,
         "__doc__": original.__doc__,
-        "__new__": lambda _, *args, **kwargs: build(original, *args, **kwargs),
+        "__new__": lambda _, *args, **kwargs: _fuse(original(*args, **kwargs), None),
         "add_args": staticmethod(add_args),
-        "build_criterion": partial(build, original.build_criterion),
+        "build_criterion": staticmethod(build_criterion),
         "fuses": original,
     }
+    if _gains_our_flags(original):
+        own["_own_flags"] = staticmethod(own_flags)
+        own["_check_validation"] = staticmethod(check_validation)
     return type(original)(original.__name__, (original,), own)
 
 
@@ -156,11 +139,11 @@ def _needs_fused_name(name: str, original: type) -> bool:
 
 def add_fused_names() -> None:
     for name, original in list(CRITERION_REGISTRY.items()):
+        fused, config = PREFIX + name, CRITERION_DATACLASS_REGISTRY.get(name)
         if _needs_fused_name(name, original):
             # Not through `register_criterion`, which refuses a second class of one name.
-            CRITERION_REGISTRY[fused := PREFIX + name] = _fused_class(name, original)
+            CRITERION_REGISTRY[fused] = _fused_class(name, original)
             CRITERION_DATACLASS_REGISTRY.pop(fused, None)
-            if config := CRITERION_DATACLASS_REGISTRY.get(name):
-                CRITERION_DATACLASS_REGISTRY[fused], node = config, config()
-                node._name = fused
-                ConfigStore.instance().store(fused, node, group="criterion", provider="fairseq")
+        if is_generated(fused) and config:
+            extended = with_our_flags(config) if _gains_our_flags(original) else config
+            CRITERION_DATACLASS_REGISTRY[fused] = extended

@@ -1,7 +1,7 @@
 """The one criterion class that joins a likelihood to the terms of `--loss-terms`."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -130,22 +130,39 @@ class Likelihood(Criterion):
         super()._check_flags(trainer)
         metric = trainer.cfg.checkpoint.best_checkpoint_metric
         is_logged = any(metric in statistic._log_keys() for statistic in self.statistics)
-        if type(self).__module__.startswith("fairseq_ext.") and not is_logged:
+        if self._logs_only_known_keys() and not is_logged:
             refuse_unreported_metric(self.cfg, trainer)
+
+    def _logs_only_known_keys(self) -> bool:
+        return type(self).__module__.startswith("fairseq_ext.")
 
     def _begin(self, trainer: Any) -> None:
         for term in self.terms.values():
             term.before_training(trainer)
         super()._begin(trainer)
 
+    def _terms_in(self, training: bool) -> tuple[dict[str, Term], dict[str, Term]]:
+        """Those that are trained on, and those that are only logged."""
+        terms = {name: x for name, x in self.terms.items() if training or x.in_validation}
+        return terms, {name: x for name, x in self._logged.items() if training or needs_one_pass(x)}
+
     def compute(self, model: Model, sample: Sample, reduction: str = "sum") -> Values:
-        terms = {name: x for name, x in self.terms.items() if model.training or x.in_validation}
-        logged = {
-            name: x for name, x in self._logged.items() if model.training or needs_one_pass(x)
-        }
+        return self._compute(Plan(model, sample, self.step, separate=self.reads_output), reduction)
+
+    def _compute(self, plan: Plan, reduction: str = "sum") -> Values:
+        model, sample = plan.model, plan.sample
+        terms, logged = self._terms_in(model.training)
         update = self.step.num_updates if model.training else None
-        plan = Plan(model, sample, self.step, separate=self.reads_output)
-        batch = self._run(plan, terms | logged, update)
+        for name, term in (terms | logged).items():
+            plan.views = max(plan.views, term.views)
+            term.plan(plan, self._term_weights.at(name, update))
+        is_taught = any(term.teacher for term in (terms | logged).values())
+        teachers = self._teacher.models(model, self.step.sub_model) if is_taught else ()
+        batch = self._run_models(plan, teachers)
+        is_weighted = self.data_flags.keys() - {"report_by_corpus"}
+        if is_weighted and model.training and not self.step.is_dummy_batch:
+            batch.sentence_weights = self.corpora.weights(sample)
+        self._warn_once(batch)
         batch.reduction = reduction
         fused, apart = self._losses(batch, terms, update)
         with torch.no_grad():
@@ -172,25 +189,14 @@ class Likelihood(Criterion):
             values["terms"] = {name: total.weighted for name, total in totals.items()}
         return {**values, "parts": partial(self._parts, batch, fused, apart)}
 
-    def _run(self, plan: Plan, terms: Mapping[str, Term], update: int | None) -> Batch:
-        model = plan.model
-        for name, term in terms.items():
-            plan.views = max(plan.views, term.views)
-            term.plan(plan, self._term_weights.at(name, update))
-        teachers = []
-        if any(term.teacher for term in terms.values()):
-            # First, so that their activations are gone before the student's are kept.
-            with torch.no_grad():
-                models = self._teacher.models(model, self.step.sub_model)
-                teachers = [self.run_teacher(teacher, plan) for teacher in models]
-        watching: Any = watching_states(model) if plan.states else nullcontext({})
+    def _run_models(self, plan: Plan, teachers: Sequence[Model]) -> Batch:
+        # First, so that their activations are gone before the student's are kept.
+        with torch.no_grad():
+            taught = [self.run_teacher(teacher, plan) for teacher in teachers]
+        watching: Any = watching_states(plan.model) if plan.states else nullcontext({})
         with watching as states:
             batch = self.run(plan)
-        batch.teachers, batch._states = teachers, states
-        is_weighted = self.data_flags.keys() - {"report_by_corpus"}
-        if is_weighted and model.training and not self.step.is_dummy_batch:
-            batch.sentence_weights = self.corpora.weights(plan.sample)
-        self._warn_once(batch)
+        batch.teachers, batch._states = taught, states
         return batch
 
     def _losses(

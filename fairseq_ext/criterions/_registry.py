@@ -13,6 +13,7 @@ from hydra.core.config_store import ConfigStore
 from ..functional import check_choice
 from ._chosen_terms import configs_of
 from ._flags import add_flags, own_fields
+from ._foreign_flags import ForeignConfig
 from ._fused_names import add_fused_names, is_generated
 from ._likelihood import Likelihood
 from ._term import TERMS, BatchTerm, RowsTerm, Term
@@ -67,7 +68,8 @@ def register_term(
         term.teacher = teacher or term.teacher
         _refuse_flags_of_others(name, term)
         TERMS[name] = term
-        _share_flags()
+        if _stored:  # or else the built-in criterions are still to come
+            update_registry()
         return given
 
     return add
@@ -85,26 +87,28 @@ def _refuse_flags_of_others(name: str, term: type[Term]) -> None:
 
 
 def update_registry() -> None:
+    """Give every criterion its `fused_` name, and every likelihood the flags of every term."""
+    _share_flags(ForeignConfig)
     add_fused_names()
-    _share_flags()
-
-
-def _share_flags() -> None:
-    """Give every likelihood the flags of every term."""
     for name, criterion in CRITERION_REGISTRY.items():
-        if not issubclass(criterion, Likelihood):
-            continue
         config = CRITERION_DATACLASS_REGISTRY.get(name)
-        if config is None or issubclass(criterion.config, config):
-            config = CRITERION_DATACLASS_REGISTRY[name] = criterion.config
-            setattr(criterion, "__dataclass", config)
-        add_flags(config, criterion.config, checked=True)
-        for own in (own for term in TERMS.values() for own in configs_of(term)):
-            add_flags(config, own, checked=False)
+        if issubclass(criterion, Likelihood):
+            if config is None or issubclass(criterion.config, config):
+                config = CRITERION_DATACLASS_REGISTRY[name] = criterion.config
+                setattr(criterion, "__dataclass", config)
+            add_flags(config, criterion.config, checked=True)
+            _share_flags(config)
+        elif config is None or not is_generated(name):
+            continue
         if _stored.get(name) != (now := (config, len(fields(config)))):
             _stored[name], node = now, config()
             node._name = name
             ConfigStore.instance().store(name, node, group="criterion", provider="fairseq")
+
+
+def _share_flags(config: type) -> None:
+    for own in (own for term in TERMS.values() for own in configs_of(term)):
+        add_flags(config, own, checked=False)
 
 
 def follow_registrations() -> None:

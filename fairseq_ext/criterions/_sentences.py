@@ -20,6 +20,7 @@ from ..adapters.generation import (
     job_speller,
     models_in,
     references_of,
+    refines,
     refuse_if_cannot_generate,
     tag_length,
     tagged_language,
@@ -29,9 +30,10 @@ from ..compat.older import settings_of
 from ..functional import check_choice
 from ..metrics import Bleu, Chrf
 from ..metrics._text import language_of
-from ._flags import choice, flag, read_names, within
+from ._flags import choice, defaults_of, flag, read_names, refuse_idle, within
 
 METRICS = ("bleu", "chrf")
+_SEARCH = ("beam", "lenpen", "max_len_a", "max_len_b")
 
 
 def _check_metrics(name: str, setting: Any) -> None:
@@ -202,7 +204,12 @@ class GenerationReport:
             raise ValueError("--eval-bleu and --report-generation both log bleu; leave one out")
 
     def before_training(self, trainer: Any) -> None:
-        refuse_if_cannot_generate(trainer.get_model(), "--report-generation")
+        refuse_if_cannot_generate(trainer.get_model(), "--report-generation", may_refine=True)
+        if refines(trainer.get_model()):
+            defaults, names = defaults_of(GenerationConfig), [f"generation_{x}" for x in _SEARCH]
+            given = [name for name in names if getattr(self._cfg, name) != defaults[name]]
+            reason = "for a non-autoregressive model, which has no beam search; leave it out"
+            refuse_idle(((name, reason) for name in names), given)
         self._sentences.check_spelling(trainer.get_model())
         for statistic in self.statistics:
             statistic._check_languages(self._sentences.languages())
@@ -215,18 +222,17 @@ class GenerationReport:
             )
 
     def values(self, model: Model, sample: Sample) -> Mapping[str, Any]:
-        refuse_if_cannot_generate(model, "--report-generation")
+        refuse_if_cannot_generate(model, "--report-generation", may_refine=True)
         cfg, corpora, sentences = self._cfg, self._corpora, self._sentences
         every = references_of(sample, dictionary_of(model, self._task).pad())
         places = corpora.of(sample).tolist() if corpora else [0] * len(every)
         references = {row: reference for row, reference in enumerate(every) if places[row] >= 0}
-        names = ("beam", "lenpen", "max_len_a", "max_len_b")
         found = best_targets(
             self._task,
             model,
             sample,
             references,
-            {name: getattr(cfg, f"generation_{name}") for name in names},
+            {name: getattr(cfg, f"generation_{name}") for name in _SEARCH},
             prefix=sentences.prefix,
             pair=corpora.names[max(places)] if corpora else None,
             layout=self._layout,

@@ -10,6 +10,9 @@ from ._correlation import pearson as pearson
 from ._error_rate import ErrorRate
 from ._error_rate import edit_counts as edit_counts
 from ._error_rate import require_editdistance as require_editdistance
+from ._foreign import DUMMY as DUMMY
+from ._foreign import ForeignReporter as ForeignReporter
+from ._foreign import marked as marked
 from ._groups import MeanByGroup
 from ._model_values import ModelValues
 from ._reducer import log as log

@@ -16,6 +16,8 @@ from ._statistic import TRAINER_KEYS, Statistic, Values, mark_restored_meters, p
 logger = logging.getLogger(__name__)
 
 Output = dict[str, Any]
+AddUp = Callable[[list[Output]], tuple[list[Output], Any]]
+"""fairseq's sync, which gives all ranks' outputs and the sums of the trainer's own numbers."""
 
 
 def check_declared(owner: str, statistics: Sequence[Statistic]) -> None:
@@ -84,9 +86,11 @@ class Reporter:
         outputs: Sequence[Output],
         device: torch.device,
         group: dist.ProcessGroup,
-        add_up: Callable[[list[Output]], tuple[list[Output], Any]],
+        add_up: AddUp,
+        can_be_summed: bool,
     ) -> tuple[list[Output], Any]:
-        """`add_up` is fairseq's fast sync."""
+        if not can_be_summed:
+            return add_up(list(outputs))
         aligned = self._alignment.align(combine(self._declared(), outputs), device, group)
         summed, extras = add_up([aligned])
         self._seen.update(aligned)

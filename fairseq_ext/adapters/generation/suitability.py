@@ -19,8 +19,13 @@ def models_in(model: Any) -> list[Any]:
     return list(whole.models.values()) if isinstance(whole, FairseqMultiModel) else [whole]
 
 
-def refuse_if_cannot_generate(model: Any, purpose: str) -> None:
-    for part in models_in(model):
+def refines(model: Any) -> bool:
+    """Whether it is non-autoregressive, and so is searched by iterative refinement."""
+    return all(hasattr(part, "initialize_output_tokens") for part in models_in(model))
+
+
+def refuse_if_cannot_generate(model: Any, purpose: str, may_refine: bool = False) -> None:
+    for part in () if may_refine and refines(model) else models_in(model):
         refuse_if_unsuited(part)
         reorder = getattr(getattr(part, "encoder", None), "reorder_encoder_out", None)
         is_stub = getattr(reorder, "__func__", None) is FairseqEncoder.reorder_encoder_out

@@ -101,8 +101,7 @@ class Runner:
                 reading = plan.read(made.output) if plan.read and not passes else None
             heads += self._finder.heads(model, deferrals) if is_searched else []
             passes.append(made._replace(layer_states=states, reading=reading))
-        if passes[0].normalized != passes[-1].normalized:
-            passes = [x if x.normalized else _normalized(x) for x in passes]
+        passes = of_one_kind(passes) if len(passes) > 1 else passes
         if fuse:
             self._say(model, passes, heads)
         return passes
@@ -126,8 +125,12 @@ class Runner:
         passes[:] = [x._replace(scores=built(x.scores, "the criterion")) for x in passes]
 
 
-def _normalized(made: Pass) -> Pass:
-    return made._replace(scores=made.scores.float().log_softmax(-1), normalized=True)
+def of_one_kind(passes: list[Pass]) -> list[Pass]:
+    """A model may give one view's logits, and only the other's log-probabilities."""
+    if not any(x.normalized for x in passes):
+        return passes
+    scores = (x.scores if x.normalized else x.scores.float().log_softmax(-1) for x in passes)
+    return [x._replace(scores=y, normalized=True) for x, y in zip(passes, scores, strict=True)]
 
 
 def declared_pass(model: Any, view: Inputs, *args: Any) -> Pass | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -17,6 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 from ...compat.imports import source_has
 from ...compat.older import is_fsdp
 from ..model import communicates, has_checkpointed_layers, unwrap
+
+logger = logging.getLogger(__name__)
 
 
 def allow_dynamic_graph(trainer: Any) -> bool:
@@ -100,5 +103,6 @@ class BypassedGradients:
     def average(self) -> None:
         if (ddp := self._bypassed) is not None:
             if self._reducer is None:
+                logger.info("the task bypasses torch's DDP, so we average the ranks' gradients")
                 self._reducer = LegacyDistributedDataParallel(ddp.module, ddp.process_group)
             self._reducer.all_reduce_grads()

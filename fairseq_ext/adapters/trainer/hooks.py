@@ -37,6 +37,8 @@ logger = logging.getLogger(__name__)
 
 Output = dict[str, Any]
 Original = Callable[..., Any]
+BESIDE = "_fairseq_ext"
+"""The attribute in which someone else's criterion has the likelihood that stands for it."""
 
 told_updates: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
 """Outside the trainer, as in fairseq-validate or a user's loop, only the model is told."""
@@ -53,6 +55,8 @@ class Needs(Protocol):
 
     def _begin(self, trainer: Trainer) -> None: ...
 
+    def _stored_config(self, job: Any) -> Any: ...
+
     def around_update(self, update: Callable[[], Output | None]) -> Output | None: ...
 
 
@@ -63,6 +67,7 @@ class Statistics(Protocol):
         device: torch.device,
         group: dist.ProcessGroup,
         add_up: Callable[[list[Output]], tuple[list[Output], Any]],
+        can_be_summed: bool,
     ) -> tuple[list[Output], Any]: ...
 
     def maximizes(self, key: str) -> bool: ...
@@ -119,11 +124,12 @@ class TrainerHooks:
         self.step._seed = trainer.cfg.common.seed
         self.stored.describe(trainer.task)
         parts = _our_criterions(trainer)
+        own = [vars(part)["_hooks"] for part in parts]
         for part in parts:
             self.gradients.every = self.gradients.every or vars(part)["_hooks"].gradients.every
             vars(part)["_hooks"] = self
             part._check_flags(trainer)
-        maximize_if_due(trainer.cfg, self.statistics.maximizes)
+        maximize_if_due(trainer.cfg, lambda key: any(x.statistics.maximizes(key) for x in own))
         self.gradients.refuse_if_unsuited(trainer)
         more_backward_passes = self.gradients.every and has_checkpointed_layers(model)
         if more_backward_passes or any(part.dynamic_graph for part in parts):
@@ -180,7 +186,7 @@ class TrainerHooks:
         if self.monitor is not None:
             update = partial(self.monitor, trainer, update)
         update = partial(self.faults.around_update, update)
-        update = partial(trainer.get_criterion().around_update, update)
+        update = partial(_ours(trainer.get_criterion()).around_update, update)
         if self.gradients.every:
             self.gradients.begin_update(trainer)
         with (
@@ -251,13 +257,13 @@ class TrainerHooks:
         own = [output for output in own if output]
         if lost and not ignore:
             numbers[0] -= sum(float(output.get("sample_size", 0)) for output in lost)
-        if type(trainer.task).logging_outputs_can_be_summed(trainer.get_criterion()):
-            group = trainer.data_parallel_process_group
-            result = self.statistics.sum_over_ranks(
-                own, trainer.device, group, lambda x: original(trainer, x, *numbers)
-            )
-        else:
-            result = original(trainer, own, *numbers)
+        result = self.statistics.sum_over_ranks(
+            own,
+            trainer.device,
+            trainer.data_parallel_process_group,
+            lambda summable: original(trainer, summable, *numbers),
+            type(trainer.task).logging_outputs_can_be_summed(trainer.get_criterion()),
+        )
         self._bypassed.average()
         self._synced = True
         if self._samples:
@@ -297,9 +303,12 @@ class TrainerHooks:
         return original(trainer, filename, {**extra_state, **self.stored.entries(trainer)}, *more)
 
     def state_dict(self, original: Original, trainer: Trainer) -> Any:
-        """Keeps a fine-tuned HuBERT's encoder in its checkpoint."""
+        """Keeps a fine-tuned HuBERT's encoder in its checkpoint, and leaves unused flags out."""
         state = original(trainer)
         store_hubert_encoder(state, uncompiled(unwrap(trainer.get_model())))
+        if state.get("cfg") is not None:
+            for part in _our_criterions(trainer):
+                state["cfg"] = part._stored_config(state["cfg"])
         return state
 
     def save_checkpoint(
@@ -375,11 +384,20 @@ def _check_same_update(trainer: Trainer, filename: str) -> None:
             )
 
 
+def _ours(criterion: Any) -> Any:
+    """The criterion if it is ours, or else the one that stands for it, if any does."""
+    if isinstance(getattr(criterion, "_hooks", None), TrainerHooks):
+        return criterion
+    return getattr(criterion, BESIDE, None)
+
+
 def hooks_of(criterion: object) -> TrainerHooks | None:
-    hooks = getattr(criterion, "_hooks", None)
-    return hooks if isinstance(hooks, TrainerHooks) else None
+    return getattr(_ours(criterion), "_hooks", None)
 
 
 def _our_criterions(trainer: Trainer) -> list[Needs]:
     """The trainer's, and those inside it."""
-    return [part for part in trainer.get_criterion().modules() if hooks_of(part)]
+    parts = (
+        x for part in trainer.get_criterion().modules() for x in (part, vars(part).get(BESIDE))
+    )
+    return [part for part in parts if part is not None and _ours(part) is part]

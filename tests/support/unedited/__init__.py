@@ -1,11 +1,15 @@
 """A user's package that knows nothing of fairseq-ext."""
 
-from fairseq import utils
+from dataclasses import dataclass
+
+import torch
+from fairseq import metrics, utils
 from fairseq.criterions import LegacyFairseqCriterion, register_criterion
 from fairseq.criterions.cross_entropy import CrossEntropyCriterion
 from fairseq.criterions.label_smoothed_cross_entropy import (
     LabelSmoothedCrossEntropyCriterion,
     LabelSmoothedCrossEntropyCriterionConfig,
+    label_smoothed_nll_loss,
 )
 
 
@@ -50,3 +54,76 @@ class Careless(LabelSmoothedCrossEntropyCriterion):
     def forward(self, model, sample, reduce=True):
         loss, size, log = super(self.__class__, self).forward(model, sample, reduce)
         return loss, size, {**log, "loss": loss}
+
+
+@register_criterion("by_hand", dataclass=LabelSmoothedCrossEntropyCriterionConfig)
+class ByHand(LabelSmoothedCrossEntropyCriterion):
+    """Stock's loss, from the model's parts. It writes to its logits and to its batch."""
+
+    def __init__(self, task, sentence_avg, label_smoothing, eps=2.0):
+        super().__init__(task, sentence_avg, label_smoothing)
+        self.factor = eps
+
+    def forward(self, model, sample, reduce=True):
+        inputs, target = sample["net_input"], sample.pop("target")
+        encoded = model.encoder(inputs.pop("src_tokens"), inputs["src_lengths"])
+        logits = model.decoder(inputs["prev_output_tokens"], encoded)[0]
+        log_probs = (logits.mul_(2) / self.factor).float().log_softmax(-1)
+        loss, nll = label_smoothed_nll_loss(log_probs, target, self.eps, self.padding_idx)
+        size = len(target) if self.sentence_avg else sample["ntokens"]
+        sums = {"loss": loss.data, "nll_loss": nll.data, "nsentences": len(target)}
+        return loss, size, {**sums, "ntokens": sample["ntokens"], "sample_size": size}
+
+    @staticmethod
+    def logging_outputs_can_be_summed():
+        return False
+
+
+@register_criterion("averaging", dataclass=LabelSmoothedCrossEntropyCriterionConfig)
+class Averaging(LabelSmoothedCrossEntropyCriterion):
+    def forward(self, model, sample, reduce=True):
+        loss, size, log = super().forward(model, sample, reduce)
+        return loss / size, 1, {**log, "loss": log["loss"] / size, "sample_size": 1}
+
+
+@dataclass
+class NamesakeConfig(LabelSmoothedCrossEntropyCriterionConfig):
+    eps: int = 3
+    loss_weights: str = "its own"
+
+
+@register_criterion("namesake", dataclass=NamesakeConfig)
+class Namesake(LabelSmoothedCrossEntropyCriterion):
+    """It has flags and a log key with our names."""
+
+    def __init__(self, task, label_smoothing, eps, loss_weights):
+        super().__init__(task, False, label_smoothing)
+        self.given = eps, loss_weights
+
+    @classmethod
+    def reduce_metrics(cls, logging_outputs):
+        super().reduce_metrics(logging_outputs)
+        metrics.log_scalar("symm_kl", 7)
+
+
+def _mean_size(size):
+    torch.distributed.all_reduce(total := torch.tensor(float(size)))
+    return total
+
+
+@register_criterion("talkative", dataclass=LabelSmoothedCrossEntropyCriterionConfig)
+class Talkative(LabelSmoothedCrossEntropyCriterion):
+    def forward(self, model, sample, reduce=True):
+        result = super().forward(model, sample, reduce)
+        _mean_size(result[1])
+        return result
+
+
+@register_criterion("secretive", dataclass=LabelSmoothedCrossEntropyCriterionConfig)
+class Secretive(LabelSmoothedCrossEntropyCriterion):
+    """Its code does not show that it communicates."""
+
+    def forward(self, model, sample, reduce=True):
+        result = super().forward(model, sample, reduce)
+        globals()["_mean_size"](result[1])
+        return result

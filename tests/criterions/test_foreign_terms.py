@@ -1,0 +1,277 @@
+"""Terms on someone else's criterion, against our drop-in and against formulas."""
+
+import importlib
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fairseq import metrics
+from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
+
+from fairseq_ext.adapters.trainer import names_a_collective
+from tests.support.commands import TRANSFORMER, train
+from tests.support.models import CMLM, LANGUAGE_MODEL, MASKED_LM, assert_same_loss, build
+from tests.support.references import Operations
+
+DROP_IN = "--criterion fused_label_smoothed_cross_entropy"
+SMOOTHED = f"{TRANSFORMER} --label-smoothing 0.1"
+
+
+@pytest.fixture(autouse=True)
+def registered():
+    for name in ("unedited", "own_terms"):
+        importlib.import_module(f"tests.support.{name}")
+    from tests.criterions.test_fused_names import under_another_name
+
+    if "stock_masked_lm" not in CRITERION_REGISTRY:
+        under_another_name()
+
+
+@pytest.fixture(scope="module")
+def teacher(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("teacher")
+    train(data, folder, "--max-update 3 --disable-validation --seed 7")
+    return folder / "checkpoint_last.pt"
+
+
+def outcome(data, flags, alter=lambda *_: None):
+    task, model, criterion, sample = build(data, flags)
+    alter(model, criterion)
+    if "translation_lev" in flags:
+        sample["prev_target"] = task.inject_noise(sample["target"])
+    loss, size, log = criterion(model, sample)
+    with metrics.aggregate(new_root=True) as meters:
+        task.reduce_metrics([log], criterion)
+    shown = {key: x for key, x in meters.get_smoothed_values().items() if key != "wps"}
+    (loss / size).backward()
+    gradients = {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
+    return (loss / size).detach(), gradients, shown
+
+
+def assert_same_outcome(ours, theirs):
+    torch.testing.assert_close(ours[:2], theirs[:2], rtol=1e-4, atol=1e-5)
+    assert ours[2] == pytest.approx(theirs[2], rel=1e-3, abs=2e-3)
+
+
+def with_losses(model, _):
+    model.get_losses = lambda output, sample: {
+        "small": output[1]["inner_states"][-1].square().sum()
+    }
+
+
+TERMS = {
+    "r3f": "r3f --eps 50%",
+    "lambda": "r3f --eps 0.3 --r3f-lambda 2 --r3f-include-padding --loss-weights r3f=3",
+    "sentences": "r3f --sentence-avg --r3f-lambda 2",
+    "rdrop": "r3f,rdrop --eps 50% --rdrop-alpha 3",
+    "distill": "distill --teacher-path {} --distill-temperature 2",
+    "model": "model --loss-weights small=0.1",
+    "own": "confidence,states,decoded,probe,everything --teacher-path {} --log-terms margin",
+    "mrt": "mrt --mrt-samples 2",
+}
+
+
+@pytest.mark.parametrize("name", ["unedited", "by_hand", "careless"])
+@pytest.mark.parametrize("terms", TERMS)
+def test_stocks_label_smoothing_gives_the_drop_ins_numbers(data, teacher, name, terms):
+    flags = f"{SMOOTHED} --loss-terms {TERMS[terms].format(teacher)}"
+    alter = with_losses if terms == "model" else lambda *_: None
+    ours, theirs = (
+        outcome(data, f"{flags} {x}", alter) for x in (f"--criterion fused_{name}", DROP_IN)
+    )
+    assert_same_outcome(ours, theirs)
+    assert any(key.startswith("loss_") for key in ours[2])
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("masked_lm", MASKED_LM),
+        ("cross_entropy", LANGUAGE_MODEL),
+    ],
+)
+def test_other_models(data, name, flags):
+    flags += " --loss-terms r3f --eps 50% --criterion"
+    ours, theirs = (outcome(data, f"{flags} {x}") for x in (f"fused_stock_{name}", f"fused_{name}"))
+    theirs[2].pop("nll_loss"), theirs[2].pop("ppl"), ours[2].pop("ppl")
+    assert_same_outcome(ours, theirs)
+
+
+def test_a_prefix_is_left_out_of_the_terms_too(data):
+    flags = f"{SMOOTHED} --ignore-prefix-size 1 --loss-terms r3f,confidence"
+    ours, theirs = (build(data, f"{flags} {x}") for x in ("--criterion fused_unedited", DROP_IN))
+    losses = (x.criterion(ours.model, ours.sample)[0] for x in (ours, theirs))
+    assert_same_loss(*losses, ours.model)
+
+
+def test_terms_are_means_beside_a_loss_that_is_a_mean(data):
+    flags = f"{SMOOTHED} --loss-terms r3f,confidence --eps 50% --criterion fused_"
+    assert_same_outcome(*(outcome(data, flags + x) for x in ("averaging", "unedited")))
+
+
+def test_a_non_autoregressive_model_gets_terms_where_it_is_scored(data):
+    from tests.support.own_terms import of_logits
+
+    task, model, criterion, sample = build(
+        data, f"{CMLM} --criterion fused_nat_loss --loss-terms confidence"
+    )
+    sample["prev_target"] = task.inject_noise(sample["target"])
+    inputs = [sample["net_input"][x] for x in ("src_tokens", "src_lengths")]
+    words = model(*inputs, sample["prev_target"], sample["target"])["word_ins"]
+    stock = build(data, f"{CMLM} --criterion nat_loss").criterion(model, sample)[0]
+    expected = stock + of_logits(words["out"][words["mask"]]).mean()
+    assert_same_loss(criterion(model, sample)[0], expected, model)
+
+
+def test_both_views_keep_their_dropout_and_no_logits_are_made(data):
+    flags = f"{SMOOTHED} --dropout 0.3 --criterion fused_unedited --loss-terms rdrop"
+    _, model, criterion, sample = build(data, flags)
+    stock = build(data, f"{SMOOTHED} --criterion unedited").criterion
+    torch.manual_seed(3)
+    outputs = [model(**sample["net_input"]) for _ in range(2)]
+    p, q = (x[0][sample["target"] != 1].log_softmax(-1) for x in outputs)
+    expected = sum(stock.compute_loss(model, x, sample)[0] for x in outputs)
+    expected = expected + ((p.exp() - q.exp()) * (p - q)).sum() / 2
+    torch.manual_seed(3)
+    assert_same_loss(criterion(model, sample)[0], expected, model)
+
+    criterion = build(data, flags).criterion
+    model.decoder.output_projection = torch.nn.Linear(16, 5000)
+    inputs = {key: x.repeat_interleave(128, 0) for key, x in sample["net_input"].items()}
+    tokens, target = 128 * sample["ntokens"], sample["target"].repeat_interleave(128, 0)
+    with Operations() as operations:
+        criterion(model, {"net_input": inputs, "target": target, "ntokens": tokens})[0].backward()
+    assert operations.largest <= tokens * 5000 / 4
+
+
+def test_a_view_that_is_not_scored_stops_at_the_head(data):
+    _, model, criterion, sample = build(
+        data, f"{SMOOTHED} --criterion fused_unedited --loss-terms r3f"
+    )
+    passes, losses, compute = [], [], criterion.compute_loss
+    model.encoder.register_forward_hook(lambda *_: passes.append(1))
+    criterion.compute_loss = lambda *x, **how: (compute(*x, **how), losses.append(1))[0]
+    criterion(model, sample)
+    assert (len(passes), len(losses)) == (2, 1)
+    criterion(model.eval(), sample)
+    assert (len(passes), len(losses)) == (3, 2)
+
+
+def second_head(model):
+    other = torch.nn.Linear(16, len(model.decoder.dictionary))
+
+    def add(_, __, output):
+        return output[0], {"aux": other(output[1]["inner_states"][0].transpose(0, 1))}
+
+    model.decoder.register_forward_hook(add)
+
+
+def test_of_two_heads_that_which_the_criterion_normalises_is_the_targets(data):
+    flags = f"{SMOOTHED} --loss-terms confidence"
+    ours, theirs = (
+        outcome(data, f"{flags} {x}", lambda model, _: second_head(model))
+        for x in ("--criterion fused_unedited", DROP_IN)
+    )
+    assert_same_outcome(ours, theirs)
+
+
+def test_a_hook_that_changes_the_models_output_changes_the_head(data):
+    def halve(model, _):
+        model.decoder.register_forward_hook(lambda _, __, output: (output[0] / 2, output[1]))
+
+    flags = f"{SMOOTHED} --loss-terms confidence"
+    both = (outcome(data, f"{flags} {x}", halve) for x in ("--criterion fused_by_hand", DROP_IN))
+    assert_same_outcome(*both)
+
+
+def test_a_head_that_cannot_be_told_is_refused_until_it_is_declared(data):
+    flags = f"{SMOOTHED} --loss-terms r3f,confidence --eps 50%"
+    _, model, criterion, sample = build(data, f"{flags} --criterion fused_by_hand")
+    second_head(model)
+    with pytest.raises(ValueError, match=r"output\[0\] and output\[1\]\['aux'\].*fused_head"):
+        criterion(model, dict(sample, net_input=dict(sample["net_input"])))
+
+    def fused_head(**net_input):
+        weight = model.decoder.output_projection.weight
+        return model(**net_input, features_only=True)[0], weight, None
+
+    model.fused_head = fused_head
+    expected = build(data, f"{flags} {DROP_IN}").criterion(model, sample)[0]
+    assert_same_loss(criterion(model, sample)[0], expected, model)
+
+
+def test_of_several_passes_that_on_the_batch_itself_counts(data):
+    def forward(self, model, sample, reduce=True):
+        inputs = sample["net_input"]
+        with torch.no_grad():
+            model(**inputs)
+        other = model(**{**inputs, "src_tokens": inputs["src_tokens"].roll(1, 0)})[0]
+        own = model(**{**inputs, **{x: inputs[x].clone() for x in sample.get("copied", ())}})[0]
+        return F.cross_entropy(own.mT, sample["target"]) + other.mean(), sample["ntokens"], {}
+
+    from tests.support.own_terms import of_logits
+
+    kind = type("Several", (CRITERION_REGISTRY["unedited"],), {"forward": forward})
+    importlib.import_module("fairseq.criterions").register_criterion("several")(kind)
+    flags = f"{TRANSFORMER} --criterion fused_several --loss-terms confidence"
+    kind.__init__ = lambda self, task: CRITERION_REGISTRY["unedited"].__init__(self, task, 0, 0)
+    _, model, criterion, sample = build(data, flags)
+    logits = model(**sample["net_input"])[0][sample["target"] != 1]
+    expected = forward(None, model, sample)[0] + of_logits(logits).sum()
+    assert_same_loss(criterion(model, sample)[0], expected, model)
+    with pytest.raises(ValueError, match="several passes, on different input"):
+        criterion(model, {**sample, "copied": ["src_tokens"]})
+
+
+def test_a_criterion_with_no_scores_for_the_targets_positions_is_refused(data):
+    flags = CMLM.replace("cmlm", "iterative_nonautoregressive")
+    with pytest.raises(ValueError, match=r"cannot tell which head.*no scores.*fused_head"):
+        outcome(data, f"{flags} --criterion fused_nat_loss --loss-terms r3f")
+
+
+def test_its_own_flags_and_log_keys_stay_its_own(data, caplog):
+    flags = f"{SMOOTHED} --criterion fused_namesake --loss-terms r3f --eps 4 --loss-weights mine"
+    assert build(data, flags).criterion.given == (4, "mine")
+    ours, theirs = outcome(data, flags), outcome(data, f"{SMOOTHED} {DROP_IN} --loss-terms r3f")
+    assert_same_outcome(ours, (*theirs[:2], {**theirs[2], "symm_kl": 7}))
+    assert "logs symm_kl itself" in caplog.text
+
+
+def test_the_plain_name_gains_no_flag_and_the_fused_config_reaches_a_spawned_rank(data):
+    plain, fused = (CRITERION_DATACLASS_REGISTRY[x] for x in ("unedited", "fused_unedited"))
+    assert not hasattr(plain, "loss_terms") and hasattr(fused, "margin_size")
+    assert pickle.loads(pickle.dumps(fused)) is fused
+    assert not hasattr(
+        build(data, f"{TRANSFORMER} --criterion fused_two_passes").criterion.args, "eps"
+    )
+
+
+def test_a_criterion_with_no_dataclass_that_makes_two_passes_itself(data):
+    from tests.support.own_terms import of_logits
+
+    flags = f"{TRANSFORMER} --agreement 1 --criterion"
+    _, model, criterion, sample = build(data, f"{flags} fused_two_passes --loss-terms confidence")
+    logits = model(**sample["net_input"])[0][sample["target"] != 1]
+    own = build(data, f"{flags} two_passes").criterion(model, sample)[0]
+    assert_same_loss(criterion(model, sample)[0], own + of_logits(logits).sum(), model)
+
+
+def test_a_subclass_of_our_criterion_takes_terms_too(data):
+    importlib.import_module("examples.custom_criterion")
+    flags = f"{TRANSFORMER} --loss-terms r3f --eps 50% --criterion"
+    ours = outcome(data, f"{flags} fused_focal_translation --focal-gamma 0")
+    theirs = outcome(data, f"{flags} fused_cross_entropy")
+    torch.testing.assert_close(ours[:2], theirs[:2], rtol=1e-4, atol=1e-5)
+    assert [ours[2][x] for x in ("loss", "symm_kl")] == [theirs[2][x] for x in ("loss", "symm_kl")]
+
+
+def test_a_task_that_never_calls_forward_is_refused(data):
+    task, _, criterion, _ = build(data, f"{SMOOTHED} --criterion fused_unedited --loss-terms r3f")
+    with pytest.raises(ValueError, match="never calls the forward method of Unedited"):
+        task.reduce_metrics([{"loss": 1, "ntokens": 1}], criterion)
+
+
+def test_collectives_are_found_in_a_criterions_code():
+    found = {name for name, kind in CRITERION_REGISTRY.items() if names_a_collective([kind])}
+    assert found == {"talkative", "fused_talkative"}
