@@ -128,21 +128,11 @@ def test_from_a_noisy_corpus_to_a_checkpoint_chosen_by_chrf(tmp_path):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")])
-@pytest.mark.sampled(
-    r"\[README|docs/(?!gen)|examples/(custom|classif)|criterions/(terms|fused_hubert|fused_distillation)"
-)
+@pytest.mark.sampled(r"\[README|docs/(?!gen)|examples/(custom|classif)|criterions/terms")
 def test_commands_run(page, data, tables, teacher, pretrained, tmp_path, request):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    folders = {
-        "sentence_prediction": tables / "data",
-        "masked": data / "lm",
-        "with_ctc": data / "speech",
-        "ctc": data / "audio",
-        "hubert": data / "audio",
-        "wav2vec": data / "audio",
-    }
     variables = {
-        "DATA": next((folder for word, folder in folders.items() if word in page), data),
+        "DATA": data,
         "TEXT": data.parent,
         "SRC": "src",
         "TGT": "tgt",
@@ -223,6 +213,10 @@ def test_the_manuals_criterion_computes_its_formula_on_any_model(tmp_path):
     assert_success(launch(train_the_manuals_criterion, tmp_path))
 
 
+def anchor_of(heading):
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
@@ -230,14 +224,39 @@ def test_links_lead_somewhere(page):
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+            assert anchor in map(anchor_of, headings)
 
 
-def test_the_catalogue_is_complete():
-    assert sorted(path.stem for path in USER_DIR.glob("presets/*.yaml")) == OURS
-    for name in OURS:
-        assert f"--config-name {name} " in "".join(blocks(f"criterions/{name}.md", "sh"))
-        assert f"criterions/{name}.md" in (ROOT / "README.md").read_text()
+def sections(page):
+    """The text under each heading, by the link that leads to it from the catalogue."""
+    parts = re.split(r"^#+ (.*)\n", (ROOT / "criterions" / page).read_text(), flags=re.MULTILINE)
+    prefix = page.removeprefix("README.md")
+    return {f"{prefix}#{anchor_of(h)}": x for h, x in zip(parts[1::2], parts[2::2], strict=True)}
+
+
+def catalogue():
+    terms = sections("terms.md")
+    return {**sections("README.md"), **terms, "terms.md": "".join(terms.values())}
+
+
+def flag_rows(text):
+    return re.findall(r"^\| `--([\w-]+)` \| (\S+) \|", text, re.MULTILINE)
+
+
+def all_flag_rows():
+    return flag_rows("".join((ROOT / x).read_text() for x in PAGES if x.startswith("criterions/")))
+
+
+def listed_flags(link):
+    """A section's own, those that its sentence "It has the flags" names, and its other defaults."""
+    section, flags = catalogue()[link], {}
+    prose = " ".join(section.split())
+    for sentence in re.findall(r"It has the flags? (.*?)\.(?: |$)", prose):
+        for target in re.findall(r"\]\((.*?)\)", sentence):
+            flags |= listed_flags(target)
+        flags |= {flag: x for flag, x in all_flag_rows() if f"`--{flag}`" in sentence}
+    flags |= flag_rows(section)
+    return flags | dict(re.findall(r"`--([\w-]+)` defaults to ([\w.]*\w)", prose))
 
 
 def shown(default):
@@ -246,22 +265,47 @@ def shown(default):
     )
 
 
-@pytest.mark.parametrize("name", OURS)
-def test_a_page_lists_its_dataclass(name):
-    page = (ROOT / f"criterions/{name}.md").read_text()
-    for section in (ROOT / "criterions/README.md").read_text().split("\n### ")[1:]:
-        anchor = section.partition("\n")[0].lower().replace(" ", "-")
-        page += section * (f"(README.md#{anchor})" in page.partition("## Flags")[2])
-    for section in (ROOT / "criterions/terms.md").read_text().split("\n## ")[1:]:
-        anchor = section.partition("\n")[0].lower().replace(" ", "-").strip("`")
-        links = ("(terms.md)", f"(terms.md#{anchor})")
-        page += section * any(link in page.partition("## Flags")[2] for link in links)
+def true_flags(name):
     theirs = (x.config for x in TERMS.values() if not x.__module__.startswith("fairseq_ext."))
     of_other_tests = {x.name for config in filter(None, theirs) for x in dataclasses.fields(config)}
-    rows = re.findall(r"^\| `--([\w-]+)` \| (\S+) \|", page, re.MULTILINE)
-    # A page's own rows come first, and may give a shared flag another default.
-    assert dict(reversed(rows)) == {
+    return {
         field.name.replace("_", "-"): shown(field.default)
         for field in dataclasses.fields(CRITERION_DATACLASS_REGISTRY[name])
         if "help" in field.metadata and field.name not in of_other_tests
     }
+
+
+def test_the_catalogue_is_complete():
+    assert sorted(path.stem for path in USER_DIR.glob("presets/*.yaml")) == OURS
+    page = (ROOT / "criterions/README.md").read_text()
+    assert sorted(re.findall(r"^#+ `(\w+)`$", page, re.MULTILINE)) == OURS
+
+
+def test_the_catalogue_has_each_flag_once():
+    flags = {flag for name in OURS for flag in true_flags(name)}
+    assert sorted(flag for flag, _ in all_flag_rows()) == sorted(flags)
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_a_section_lists_its_dataclass(name):
+    assert listed_flags("#running-statistics") | listed_flags(f"#{name}") == true_flags(name)
+
+
+@pytest.mark.parametrize("name", OURS)
+@pytest.mark.sampled("fused_hubert|fused_distillation")
+def test_a_preset_trains(name, data, tables, teacher, tmp_path, request):
+    folder, settings = {
+        "fused_ctc": (data / "audio", ["criterion.loss_terms=[cr_ctc,inter_ctc]"]),
+        "fused_distillation": (data, [f"criterion.teacher_path={teacher}"]),
+        "fused_hubert": (data / "audio", ["model.label_rate=50"]),
+        "fused_label_smoothed_cross_entropy_with_ctc": (data / "speech", []),
+        "fused_masked_lm": (data / "lm", []),
+        "fused_wav2vec": (data / "audio", []),
+        "sentence_prediction_r3f": (tables / "data", ["task.num_classes=3"]),
+    }.get(name, (data, []))
+    if name == "fused_ctc":
+        encoder = request.getfixturevalue("recogniser")("wav2vec").split()[-1]
+        settings.append(f"model.w2v_path={encoder}")
+    settings += [f"task.data={folder}", "optimization.max_update=2", "checkpoint.save_dir=out"]
+    run_command(["fairseq-hydra-train", "--config-name", name, *settings], tmp_path)
+    assert (tmp_path / "out/checkpoint_last.pt").exists()

@@ -20,6 +20,7 @@ from .._term import Term
 class CrCtcConfig:
     cr_ctc_weight: Any = number(0.2, "weight of the KL term; 0 skips the second view", within())
     cr_ctc_warmup: Any = number(2000.0, "updates over which that weight rises from 0", within())
+    # The paper's is 2.5, over SpecAugment. fairseq's recipes already mask about half the frames.
     cr_ctc_mask_factor: Any = number(1.0, "multiplies the model's time masking", within())
 
 

@@ -25,6 +25,8 @@ class InterCtcConfig:
 
 @register_term("inter_ctc", dataclass=InterCtcConfig)
 class InterCtc(Term):
+    """Layers count by their place in the model. One that LayerDrop skips hands its input on."""
+
     statistics = (Mean("inter_ctc_loss", bits=True, optional=True),)
     communicates = False
 

@@ -22,7 +22,11 @@ WEIGHT_PER_POSITION = 0.1
 
 @dataclass
 class R3FConfig:
-    eps: Any = flag("10%", "the noise's size: a number, or a percentage of the input's own size")
+    eps: Any = flag(
+        "10%",
+        "the noise's standard deviation, or its bound if uniform: a number, or a percentage of "
+        "the input's root mean square",
+    )
     r3f_lambda: Any = number(None, "the original's weight of the KL term; 0 turns it off", within())
     noise_type: Any = choice(("normal", "uniform"), "the noise's distribution")
     r3f_include_padding: bool = flag(False, "count the KL at padding too, as the original does")
