@@ -169,6 +169,9 @@ class Criterion(FairseqCriterion):
 
         `model` has no data-parallel wrapper, and any of its parameters and methods may be used.
         `ntokens` and `nsentences` default to the sample's. Leave `sample` unchanged.
+
+        With `terms`, a dict of losses, the one that makes an update fail is named. With `parts`, a
+        function that returns such a dict, and a `TermWeightsConfig`, each gets a `gnorm_<name>`.
         """
         raise NotImplementedError(f"{type(self).__name__} must implement compute(model, sample)")
 

@@ -52,7 +52,17 @@ class Total(NamedTuple):
 
 @dataclass
 class Batch:
-    """What the model made of `plan.sample`, as a head for each view."""
+    """What the model made of `plan.sample`, as a head for each view.
+
+    Attributes:
+        size_per_sentence: the sample size over the number of sentences.
+        ctc_heads: each scored view's, if the likelihood has a CTC loss.
+        teachers: a head for each.
+        sentence_weights: those of the data, or None. `position_weight` has one for each position.
+        reduction: "sum", or "none" for a task that asks for each token's loss.
+
+    `output`, `encoder_states` and `decoder_states` are the first view's.
+    """
 
     plan: Plan
     heads: Sequence[Any]
@@ -124,7 +134,10 @@ class Batch:
     def score(
         self, losses: Mapping[str, FusedLoss], likelihood_weight: float = 0.0, **options: Any
     ) -> tuple[ObjectiveOutput, dict[str, Total]]:
-        """One pass over the tiles, with the `options` of `linear_objective`."""
+        """The objective: one pass over the tiles, with the `options` of `linear_objective`.
+
+        Returns that function's result, and the `Total` of each of `losses`.
+        """
         pairs = {name: x for name, x in losses.items() if isinstance(x, ViewsKL)}
         taught = {name: x for name, x in losses.items() if isinstance(x, TeacherKL)}
         rows = {name: x for name, x in losses.items() if isinstance(x, RowLoss)}

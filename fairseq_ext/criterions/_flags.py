@@ -28,7 +28,10 @@ def flag(
     *,
     needs: str | None = None,
 ) -> Any:
-    """`needs` names the field without which this one does nothing, and is refused."""
+    """A config's field, which `check(name, value)` is given at the start.
+
+    `needs` names the field without which this one does nothing, and is refused.
+    """
     metadata = {"help": help, "check": check, "needs": needs}
     return dataclasses.field(default=default, metadata=metadata)
 

@@ -52,7 +52,7 @@ def _extended(config: type) -> type:
     return _Extended(config.__name__, (config,), {"__annotations__": {}, "__module__": __name__})
 
 
-def with_our_flags(config: type) -> type:
+def with_our_flags(config: type) -> Any:
     """A subclass, so that the criterion's plain name gets none of them."""
     add_flags(_extended(config), ForeignConfig, checked=False, without=_NOT_OFFERED)
     return _extended(config)

@@ -50,7 +50,15 @@ class LikelihoodConfig(TermWeightsConfig, DataConfig, BackendConfig, CriterionCo
 
 
 class Likelihood(Criterion):
-    """A subclass runs the model and scores it. `terms` are those that are on, by name."""
+    """A criterion that takes --loss-terms. A subclass implements `run`, `run_teacher` and `score`.
+
+    Its config is a `LikelihoodConfig`, in which the field `loss_terms("r3f")` sets default terms.
+    `config` names that class for a subclass that registers with none.
+
+    Attributes:
+        terms: those that are on, by name.
+        data_flags: the flags for weighted data that were given, which `corpora` serves.
+    """
 
     config: ClassVar[type] = LikelihoodConfig
     communicates = False
@@ -60,6 +68,7 @@ class Likelihood(Criterion):
     """Of its CTC loss, if it has one."""
     reads_output = False
     """Whether it needs each view's own output, which a doubled batch would not give."""
+    _logs_unknown_keys = False
 
     def __init__(self, cfg: LikelihoodConfig, task: Task) -> None:
         super().__init__(cfg, task)
@@ -105,6 +114,7 @@ class Likelihood(Criterion):
             self._generation = GenerationReport(cfg, task, self._sentences, corpora, by_corpus)
 
     def run(self, plan: Plan) -> Batch:
+        """`Batch(plan, heads)`, with heads from `head`, `twin_heads` or `ctc_heads`."""
         raise NotImplementedError
 
     def run_teacher(self, teacher: Model, plan: Plan) -> Any:
@@ -112,7 +122,10 @@ class Likelihood(Criterion):
         raise NotImplementedError
 
     def score(self, batch: Batch, losses: Mapping[str, FusedLoss], weight: float) -> Values:
-        """As for `compute`, with `weight` times its own loss, and `losses` with their `totals`."""
+        """As for `compute`, with `weight` times its own loss, plus `losses`.
+
+        It also returns `totals`, the `Total` of each of those, which `batch.score` makes.
+        """
         raise NotImplementedError
 
     @classmethod
@@ -130,11 +143,9 @@ class Likelihood(Criterion):
         super()._check_flags(trainer)
         metric = trainer.cfg.checkpoint.best_checkpoint_metric
         is_logged = any(metric in statistic._log_keys() for statistic in self.statistics)
-        if self._logs_only_known_keys() and not is_logged:
+        is_built_in = type(self).__module__.startswith("fairseq_ext.")
+        if is_built_in and not (is_logged or self._logs_unknown_keys):
             refuse_unreported_metric(self.cfg, trainer)
-
-    def _logs_only_known_keys(self) -> bool:
-        return type(self).__module__.startswith("fairseq_ext.")
 
     def _begin(self, trainer: Any) -> None:
         for term in self.terms.values():

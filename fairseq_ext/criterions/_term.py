@@ -28,7 +28,18 @@ class TeacherConfig:
 
 
 class Term(nn.Module):
-    """A named loss beside the likelihood. For each batch: `plan`, `loss`, `scale` and `log`."""
+    """A named loss beside the likelihood. For each batch: `plan`, `loss`, `scale` and `log`.
+
+    It is a module, so its weights are trained and saved. `cfg` has its own flags.
+
+    Attributes:
+        statistics: what `log` gives the values of.
+        in_validation: whether validation has it too.
+        names_its_losses: whether `loss` returns a dict, each part of which is weighted and logged
+            under its own name.
+        communicates, dynamic_graph: as for a `Criterion`.
+        weight_range: the weights that it takes from --loss-weights.
+    """
 
     config: ClassVar[type | None] = None
     statistics: ClassVar[Sequence[Statistic]] = ()
@@ -74,6 +85,10 @@ class Term(nn.Module):
         """Before the model runs. `weight` is that of --loss-weights and --loss-ramps."""
 
     def loss(self, batch: Batch) -> Tensor | Total | FusedLoss | Mapping[str, Any]:
+        """Each sentence's loss or their sum; a `Total` that it has made itself; or a `FusedLoss`.
+
+        That is a `functional.RowLoss`, `ViewsKL`, `TeacherKL` or `Alignments`.
+        """
         raise NotImplementedError(f"{type(self).__name__} must implement loss(batch)")
 
     def scale(self, batch: Batch) -> float:

@@ -26,7 +26,10 @@ TRAINER_KEYS = (
 
 
 class Statistic(ABC):
-    """Something to log. It travels as sums, so how the data was split cannot change it."""
+    """Something to log. It travels as sums, so how the data was split cannot change it.
+
+    A subclass must use only fairseq's own meter classes, or checkpoints will not open without it.
+    """
 
     _sums_values: ClassVar[bool] = False
     """Whether each entry is the sum of the value of its name, which several may then share."""

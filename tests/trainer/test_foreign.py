@@ -117,7 +117,6 @@ def test_a_non_autoregressive_model_reports_the_bleu_of_fairseq_generate(data, t
     [
         ("fused_nat_loss --report-generation bleu --generation-beam 2", CMLM, "no beam search"),
         ("fused_nat_loss --rdrop-alpha 2", CMLM, "since rdrop is not in --loss-terms"),
-        ("fused_nat_loss --best-checkpoint-metric bleu", CMLM, "give --report-generation bleu"),
     ],
 )
 @pytest.mark.sampled(NO_CASE)

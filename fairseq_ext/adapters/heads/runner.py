@@ -21,7 +21,17 @@ from .softmax_watch import Normalize, scores_of
 
 @dataclass
 class Plan:
-    """How the model is to be run on `sample`, and what the likelihood weighs. Terms change it."""
+    """How the model is to be run on `sample`, and what the likelihood weighs. Terms change it.
+
+    Attributes:
+        views: how many are run. The likelihood scores the first `scored_views`.
+        noise, same_masks, separate, read: as for `Criterion.twin_heads`.
+        mask_factor, layers: as for `Criterion.ctc_heads`.
+        logits: whether a head that is not fused should hold logits, and not log-probabilities.
+        states: whether to keep those of the encoder and the decoder. Set `separate` with it.
+        likelihood_share: the factor of the likelihood's own loss.
+        view_share, last_layer_share: those of each CTC view, and of the last layer's CTC loss.
+    """
 
     model: Model
     sample: Sample
@@ -86,8 +96,9 @@ class Runner:
             with ExitStack() as context:
                 if plan.mask_factor != 1:
                     context.enter_context(masking_times(model, plan.mask_factor))
-                layers = reading_layers(model, plan.layers) if plan.layers else nullcontext([])
-                states = context.enter_context(layers)
+                states: list[Tensor] = []
+                if plan.layers:
+                    states = context.enter_context(reading_layers(model, plan.layers))
                 made = declared_pass(model, view) if is_declared else None
                 if is_declared and made is None:
                     self._report.say(model, "its fused_head method returns None")

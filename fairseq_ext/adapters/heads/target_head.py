@@ -143,19 +143,19 @@ class HeadSearch:
             if net_output is output or (is_pair and net_output[0] is output[0]):
                 normalize = partial(log_probs_of, self._model)
                 with torch.set_grad_enabled(self._is_learning):
-                    scores = self._inside(partial(scores_of, net_output, normalize, True))
+                    scores, kind = self._inside(partial(scores_of, net_output, normalize, True))
                     del self._calls[place]
-                    if tuple(scores[0].shape[:-1]) in self._shapes:
+                    if tuple(scores.shape[:-1]) in self._shapes:
                         self._found = [x for x in self._found if x.arguments is not arguments]
-                        self._add(_NORMALIZED, Pass(*scores, output), arguments)
+                        self._add(_NORMALIZED, Pass(scores, kind, output), arguments)
                 break
         return method(net_output, *args, **kwargs)
 
     def _declare(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         if self._may_declare:
             self._may_declare = False
-            view = partial(nullcontext, kwargs)
-            if made := self._inside(partial(declared_pass, self._model, view, *args)):
+            declare = partial(declared_pass, self._model, lambda: nullcontext(kwargs), *args)
+            if made := self._inside(declare):
                 self._add(_DECLARED, made, [])
 
     def _add(self, name: str, made: Pass, arguments: list[Tensor], mask: Any = None) -> None:

@@ -85,7 +85,7 @@ def lined_up(
     pad: int,
     prefix: int,
     places: Tensor | None,
-    counts: bool,
+    counts: bool = True,
 ) -> list[Head]:
     """`places`, on the host, are the flat positions to which the model may have kept.
 

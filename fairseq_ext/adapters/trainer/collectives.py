@@ -21,7 +21,7 @@ def collectives_started() -> int:
     """By this rank so far, in all of its groups."""
     if not (dist.is_available() and dist.is_initialized()):
         return 0
-    groups = dist.distributed_c10d._world.pg_map
+    groups: Any = dist.distributed_c10d._world.pg_map
     return sum(group._get_sequence_number_for_group() for group in groups)
 
 

@@ -1,4 +1,4 @@
-"""What fairseq's trainer calls in a job whose criterion is ours.
+"""What fairseq's trainer calls in a job whose criterion is ours, or has a `fused_` name.
 
 Each method that takes `original` stands in for the function of fairseq's that `patches.py` names.
 """

@@ -1,7 +1,7 @@
 """Every lasting patch that we make to fairseq, apart from the repairs in `compat`.
 
 They are applied when the criterions are imported. All but the last five act only in a job whose
-criterion is ours.
+criterion is ours, or has a `fused_` name.
 """
 
 from __future__ import annotations
