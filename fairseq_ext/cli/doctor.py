@@ -12,6 +12,8 @@ from contextlib import suppress
 from importlib import metadata
 
 from .. import compat
+from ..compat.changes import is_enabled
+from ..compat.faults import CHANGING_NUMBERS, FAULTS
 from ..compat.imports import source_has, watcher
 from ..compat.older import is_too_old
 from ..compat.requirements import absent_packages, old_torch
@@ -81,17 +83,27 @@ def _extensions() -> str:
     return "fairseq's compiled parts load"
 
 
+def _state_of(repair: str) -> str:
+    if not is_enabled(repair):
+        return "turned off"
+    if repair in watcher().misfits:
+        return "left out, as they do not fit this fairseq"
+    return "in force" if repair in compat.repairs_in_force() else "not needed here"
+
+
 def _repairs() -> str:
     for repair in compat.REPAIRS:
         with suppress(ModuleNotFoundError):  # a fork may lack it
             importlib.import_module(repair.modules[0])
-    names = compat.repairs_in_force()
-    unsafe = (
-        "" if "safe-checkpoints" in names else " (checkpoints load as this torch does by default)"
-    )
-    misfits = ", ".join(watcher().misfits)
-    left_out = f"; left out, as they do not fit: {misfits}" if misfits else ""
-    return ", ".join(names) + unsafe + left_out
+    width = max(map(len, FAULTS))
+    groups: dict[str, list[str]] = {}
+    for name, fault in FAULTS.items():
+        mark = "*" if name in CHANGING_NUMBERS else " "
+        groups.setdefault(_state_of(name), []).append(f"{mark} {name:{width}}  {fault}")
+    lines = ["each is listed with the fault that it mends; * can change a job's numbers"]
+    for state in sorted(groups):
+        lines += [f"{state}:", *groups[state]]
+    return "\n         ".join(lines)
 
 
 def _patches() -> str:
@@ -203,4 +215,6 @@ def run(_: argparse.Namespace) -> int:
         except Exception as error:
             reason = str(error).partition("\n")[0]
             print(f"note     {name} does not load ({reason}). {consequence}")
+    # The lists are long enough to push a problem off the screen.
+    print(f"These checks did not pass: {', '.join(failed)}." if failed else "All checks passed.")
     return 1 if failed else 0

@@ -10,6 +10,7 @@ from typing import Any
 
 from . import changes
 from .checkpoints import editing_loaded
+from .faults import LASTING
 
 KEY = "fairseq_ext_repairs"
 
@@ -63,7 +64,7 @@ def keep_repairs_of_run(module: ModuleType) -> bool:
             extra_state = load(self, *args, **options)
         # Fine-tuning, or a reset optimiser, counts its updates from 0 and is a new run.
         resumed = extra_state and self.get_num_updates()
-        changes.start_run(set(extra_state.get(KEY, ()) if resumed else changes.LASTING))
+        changes.start_run(set(extra_state.get(KEY, ()) if resumed else LASTING))
         return extra_state
 
     @wraps(save)

@@ -1,7 +1,10 @@
+import re
 import sys
 
 from fairseq_ext.adapters.trainer import PATCHES
 from fairseq_ext.cli import main
+from fairseq_ext.compat.faults import FAULTS
+from fairseq_ext.compat.imports import watcher
 from fairseq_ext.compat.requirements import FAIRSEQ_COMMAND
 from tests.support.commands import ON_MAIN, USER_DIR, execute, forget_fairseq
 from tests.support.copies import IS_OLDER
@@ -29,6 +32,19 @@ def test_doctor_on_a_sound_installation(capsys):
     ):
         assert fact in output
     assert all(f"{patch.target} " in output for patch in PATCHES)
+    for name, fault in FAULTS.items():
+        assert re.search(rf" {name} +{re.escape(fault)}\n", output), name
+    assert output.endswith("All checks passed.\n")
+
+
+def test_doctor_sets_apart_the_repairs_that_are_not_in_force(capsys, monkeypatch):
+    monkeypatch.setenv("FAIRSEQ_EXT_NO_REPAIRS", "stale-loader")
+    monkeypatch.setitem(watcher().misfits, "cached-data", AttributeError())
+    assert main(["doctor"]) == 1
+    output = capsys.readouterr().out
+    assert re.search(r"turned off:\n +\* stale-loader ", output)
+    assert re.search(r"do not fit this fairseq:\n +cached-data ", output)
+    assert output.endswith("These checks did not pass: switch.\n")
 
 
 def doctor_without_fairseq():

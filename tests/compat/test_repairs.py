@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fairseq_ext import compat
+from fairseq_ext.compat.faults import CHANGING_NUMBERS, FAULTS
 from tests.support.commands import (
     NO_CASE,
     ON_MAIN,
@@ -76,10 +77,14 @@ def checkpoint(data, tmp_path_factory):
     return folder / "checkpoint_last.pt"
 
 
-def test_every_repair_is_documented_and_has_a_test_that_turns_it_off():
-    names = {*compat.WHILE_IMPORTING, *(repair.name for repair in compat.REPAIRS)}
+def test_the_manual_lists_the_repairs_that_change_numbers():
     page = (ROOT / "docs/compatibility.md").read_text()
-    assert set(re.findall(r"(?m)^\| `([a-z0-9-]+)` \|", page)) == names
+    assert re.findall(r"(?m)^\| `([a-z0-9-]+)` \|", page) == list(CHANGING_NUMBERS)
+
+
+def test_every_repair_names_its_fault_and_has_a_test_that_turns_it_off():
+    names = {*compat.WHILE_IMPORTING, *(repair.name for repair in compat.REPAIRS)}
+    assert FAULTS.keys() == names
     tests = "".join(path.read_text() for path in ROOT.glob("tests/*/test_*.py"))
     assert [name for name in names if f'"{name}"' not in tests] == []
 
