@@ -122,7 +122,12 @@ def add_commands(commands: Any) -> None:
     for split in ("train", "valid", "test"):
         parser.add_argument(f"--{split}", type=Path, required=split == "train", metavar="FILE")
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new folder")
-    parser.add_argument("--pretrained", type=Path, metavar="DIR", help="a folder from import-hf")
+    parser.add_argument(
+        "--pretrained",
+        type=Path,
+        metavar="DIR",
+        help="a folder from import-hf; for recordings, also a checkpoint of wav2vec 2.0 or HuBERT",
+    )
     parser.add_argument("--target-column", metavar="C", help="a text to generate, for BART")
     parser.add_argument("--regression", action="store_true", help="the labels are numbers to fit")
     add = parser.add_argument_group("recordings (--valid may be left out)").add_argument
@@ -131,7 +136,7 @@ def add_commands(commands: Any) -> None:
         "--audio-root",
         type=Path,
         metavar="DIR",
-        help="default: the table's folder, clips/ or wavs/",
+        help="default: the table's folder, its clips/, wavs/, wav/ or audio/, or the current one",
     )
     add("--max-seconds", type=float, metavar="S", help="the longest to train on (default: 30)")
     _add_table_flags(parser)

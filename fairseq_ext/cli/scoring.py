@@ -7,6 +7,24 @@ import os
 from pathlib import Path
 from typing import Any
 
+_DESCRIPTION = """\
+Give each line of a corpus its loss, under a left-to-right model or a CTC
+recogniser. Under torchrun --no-python, the ranks share the lines.
+
+columns:
+  corpus    the language pair, under a multilingual task
+  line      the line's number, from 1
+  path      its clip, for speech
+  tokens    the target's length
+  nll_loss  its loss, in bits per token
+  words, word_errors, characters, character_errors, text
+            a recogniser's greedy transcript, and its errors
+  note      why the line has no finite score:
+              too_long    beyond the model's positions or --max-seconds; weight 1
+              unreadable  the clip cannot be read; weight 1
+              too_short   too few frames for its transcript; weight 0
+"""
+
 
 def _score(args: argparse.Namespace) -> None:
     from fairseq.utils import import_user_module
@@ -33,7 +51,12 @@ def _score(args: argparse.Namespace) -> None:
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("score", help="give each line of a corpus its loss")
+    parser = commands.add_parser(
+        "score",
+        help="give each line of a corpus its loss",
+        description=_DESCRIPTION,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     add = parser.add_argument
     add("checkpoint", type=Path, metavar="CHECKPOINT")
     add("--data", type=Path, metavar="DIR", help="default: the folder that it was trained on")
@@ -47,7 +70,10 @@ def add_commands(commands: Any) -> None:
     )
     add("--weights", type=Path, metavar="FILE", help="also write a file for --sentence-weights")
     add(
-        "--drop-ratio", type=float, metavar="R", help="the worst share, which gets 0 (default: 0.1)"
+        "--drop-ratio",
+        type=float,
+        metavar="R",
+        help="the worst share of each language pair, which gets the weight 0 (default: 0.1)",
     )
     add("--max-tokens", type=int, metavar="N", help="per batch; default: training's, or 4096")
     add("--max-seconds", type=float, metavar="S", help="of a clip (default: 60)")

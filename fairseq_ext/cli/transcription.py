@@ -37,7 +37,12 @@ def add_commands(commands: Any) -> None:
     add("checkpoint", type=Path, metavar="CHECKPOINT")
     add("--input", type=Path, required=True, metavar="MANIFEST", help="or a folder, or one clip")
     add("--output", type=Path, required=True, metavar="FILE", help="*.tsv, *.csv or *.jsonl")
-    add("--references", type=Path, metavar="FILE", help="default: the manifest's label file")
+    add(
+        "--references",
+        type=Path,
+        metavar="FILE",
+        help="a line of words for each clip; default: the manifest's label file",
+    )
     add(
         "--max-seconds",
         type=float,

@@ -1,4 +1,7 @@
-"""Makes a later Hydra compose fairseq's configs as 1.0 did, for which fairseq was written."""
+"""Makes a later Hydra compose fairseq's configs as 1.0 did, for which fairseq was written.
+
+A `defaults` list without `_self_` overrides the file that has it, and `+` refuses a misspelt key.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,14 @@
 """Makes a later omegaconf treat fairseq's configs as 2.0 did, for which fairseq was written.
 
-Most differences are silent: 2.0 gives None for an absent key, and the default for a key that is
-None. A config is fairseq's if fairseq made or loaded it, or if it has one of fairseq's dataclasses.
+Most differences are silent. These are the rules of 2.0 that are kept:
+
+- An absent key is None, unless the config is a struct. A checkpoint's config is a struct.
+- `cfg.get(key, default)` gives the default where the value is None.
+- `???` in a file must be given, even where the dataclass has a default.
+- An interpolation keeps its value's type, and `${env:NAME}` works.
+- A deep copy of a config has its own copy of a `Namespace`.
+
+A config is fairseq's if fairseq made or loaded it, or if it has one of fairseq's dataclasses.
 Any other config in the process behaves as its omegaconf documents.
 """
 

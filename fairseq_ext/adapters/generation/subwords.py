@@ -29,6 +29,10 @@ def _bytes(text: str) -> str:
     return "".join(x if n % 2 else Bytes.decode(x) for n, x in enumerate(parts)).strip()
 
 
+# How each kind writes "café":
+#   subword_nmt  caf@@ é     sentencepiece  ▁caf é     wordpiece  _caf é     letter  c a f é |
+#   bert         caf ##é     opennmt        caf￭ é     gpt2       Ġcaf Ã©    bytes   ▁caf Ã©
+#   _EOW         caf é_EOW   </w>           caf é</w>
 JOINERS: dict[str, Callable[[str], str]] = {
     **{
         name: partial(post_process, symbol=name)

@@ -1,4 +1,8 @@
-"""A Hugging Face wav2vec 2.0 or HuBERT, pre-trained or with a CTC head, as a fairseq checkpoint."""
+"""A Hugging Face wav2vec 2.0 or HuBERT, pre-trained or with a CTC head, as a fairseq checkpoint.
+
+Hugging Face normalises audio with an epsilon of 1e-7 and fairseq with 1e-5, so the two differ
+near silence.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""A table of results, in the format that its suffix names."""
+"""A table of results, in the format that its suffix names.
+
+In CSV and TSV, a text that a spreadsheet would run as a formula gets a leading apostrophe.
+"""
 
 from __future__ import annotations
 

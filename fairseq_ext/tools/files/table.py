@@ -1,6 +1,11 @@
 """The one reader of texts and labels: CSV, TSV, JSON Lines and plain text.
 
 How to read a file is decided once, when it is opened. Its rows are then streamed.
+
+- Cells are trimmed and normalised to NFC, and a no-break space becomes a space.
+- A repeated header may reorder the columns for the rows below it. One with others is refused.
+- A row may lack its last, unused cells, unless the next line could be the rest of it.
+- A row with too many cells is refused, unless it is plainly a last text split at its commas.
 """
 
 from __future__ import annotations
