@@ -73,14 +73,14 @@ def step_of(loss: Loss, inputs: Sequence[Tensor]) -> Callable[[], tuple[Tensor, 
     return lambda: torch.autograd.grad(loss(*inputs), leaves)
 
 
-def bare_products(inputs: Sequence[Tensor], views: int = 1, frozen: int = 0) -> Step:
-    """Three products per view and one per frozen view, into buffers made beforehand."""
+def bare_products(inputs: Sequence[Tensor], views: int = 1) -> Step:
+    """Three products per view, into buffers made beforehand."""
     hidden, weight = inputs[0].detach(), inputs[-2].detach()
     logits = hidden.new_zeros(len(hidden), len(weight))
     hidden_gradient, weight_gradient = torch.zeros_like(hidden), torch.zeros_like(weight)
 
     def step() -> None:
-        for _ in range(views + frozen):
+        for _ in range(views):
             torch.mm(hidden, weight.T, out=logits)
         for _ in range(views):
             torch.mm(logits, weight, out=hidden_gradient)
@@ -146,29 +146,6 @@ def fused_all_terms(
     )
     settings = _options(terms=terms, teachers=[(teacher, teacher_weight, None)], **options)
     return functional.linear_objective([a, b], weight, target, **settings).loss
-
-
-def _negative_entropy(logits: Tensor) -> Tensor:
-    log_p = _log_softmax(logits)
-    return (log_p.exp() * log_p).sum(-1)
-
-
-def fused_own_term(
-    a: Tensor, b: Tensor, teacher: Tensor, teacher_weight: Tensor, weight: Tensor, target: Tensor
-) -> Tensor:
-    """A user's confidence penalty, beside R3F and a teacher."""
-    settings = _options(
-        terms=functional.Terms(kl_weight=1.0, teacher_weight=_ALPHA, temperature=_TEMPERATURE),
-        teachers=[(teacher, teacher_weight, None)],
-        row_losses=[functional.RowLoss(lambda rows: _negative_entropy(rows.logits))],
-    )
-    return functional.linear_objective([a, b], weight, target, **settings).loss
-
-
-def custom_cross_entropy(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    """As a user would write it for `linear_loss`."""
-    each = partial(F.cross_entropy, label_smoothing=SMOOTHING, reduction="none")
-    return functional.linear_loss(each, hidden, weight, target, reduction="sum").loss
 
 
 def as_fused(loss: Loss) -> Loss:
@@ -270,14 +247,6 @@ def plain_all_terms(
     a, b = F.linear(a, weight), F.linear(b, weight)
     teacher = F.linear(teacher, teacher_weight) / _TEMPERATURE
     return _distilled(a, teacher, target) + _distilled(b, teacher, target) + _kl(a, b) + _kl(b, a)
-
-
-def plain_own_term(
-    a: Tensor, b: Tensor, teacher: Tensor, teacher_weight: Tensor, weight: Tensor, target: Tensor
-) -> Tensor:
-    a, b = F.linear(a, weight), F.linear(b, weight)
-    teacher = F.linear(teacher, teacher_weight) / _TEMPERATURE
-    return _distilled(a, teacher, target) + _kl(a, b) + _kl(b, a) + _negative_entropy(a).sum()
 
 
 # Each head's unfused form, ours, and their inputs.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import multiprocessing
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from unittest.mock import patch
@@ -15,7 +15,6 @@ import torch
 from benchmarks import ctc
 from benchmarks.contenders import HEADS, Problem, as_fused, step_of
 from benchmarks.counter import Cost, Launch, count
-from benchmarks.instructions import A100, H100
 from benchmarks.report import OURS, table
 from fairseq_ext.functional import Terms, linear_objective, siglip_loss
 from fairseq_ext.functional._engine import backends
@@ -42,54 +41,33 @@ def deferred_cost(problem: Problem) -> Cost:
         return count(lambda: step_of(as_fused(stock), inputs(problem)))
 
 
-def ctc_costs(classes: int = 10000) -> dict[str, Cost]:
-    def cost(name: str, backend: str = "auto") -> Cost:
-        return count(lambda: ctc.steps(classes, ctc.USUAL, "meta", torch.half, backend)[name])
+def ctc_costs(classes: int = 10000) -> list[Cost]:
+    """Stock's, and ours."""
 
-    return {
-        "stock": cost("stock fairseq"),
-        f"{OURS}, PyTorch": cost(OURS, "torch"),
-        f"{OURS}, Triton": cost(OURS, "triton"),
-    }
+    def cost(name: str) -> Cost:
+        return count(lambda: ctc.steps(classes, ctc.USUAL, "meta", torch.half, "triton")[name])
+
+    return [cost("stock fairseq"), cost(OURS)]
 
 
-def _head_costs(head: str, problem: Problem) -> dict[str, Cost]:
-    costs = {
-        "stock" if head == "cross-entropy" else "plain formula": cost_of(head, problem, None),
-        f"{OURS}, PyTorch": cost_of(head, problem, "torch"),
-        f"{OURS}, Triton": cost_of(head, problem, "triton"),
-    }
-    if head == "cross-entropy":
-        costs["stock's code, deferred"] = deferred_cost(problem)
-    return costs
-
-
-def _table(problem: Problem, heads: Mapping[str, Mapping[str, Cost]]) -> str:
-    """Each head's first cost is that of its unfused form."""
-    header = ["Products", "Bytes per logit", "Launches", "Host waits", "Extra MB", "Modelled speed"]
-    logits = problem.tokens * problem.vocab
-    rows = [
-        [
-            f"{head}, {name}",
-            f"{cost.multiply_adds / (logits * problem.dim):.3g}",
-            f"{cost.bytes / logits:.1f}",
-            str(cost.launches),
-            str(cost.host_waits),
-            f"{cost.peak_bytes / 2**20:,.0f}",
-            f"{next(iter(costs.values())).modelled_seconds / cost.modelled_seconds:.2f}",
-        ]
-        for head, costs in heads.items()
-        for name, cost in costs.items()
+def _row(name: str, logits: int, unfused: Cost, ours: Cost) -> list[str]:
+    return [
+        name,
+        " → ".join(f"{x.bytes / logits:.1f}" for x in (unfused, ours)),
+        " → ".join(f"{x.peak_bytes / 2**20:,.0f}" for x in (unfused, ours)),
+        f"{unfused.modelled_seconds / ours.modelled_seconds:.2f}",
     ]
-    return table([str(problem), *header], rows)
 
 
 def _costs() -> str:
-    sizes = {USUAL: list(HEADS), ODD: ["cross-entropy"], LARGE: ["cross-entropy", "R3F"]}
-    tables = [_table(x, {head: _head_costs(head, x) for head in sizes[x]}) for x in sizes]
-    utterances, frames, dim, _ = ctc.USUAL
-    tables.append(_table(_on_meta(utterances * frames, dim, 10000), {"CTC": ctc_costs()}))
-    return "\n\n".join(tables)
+    logits = USUAL.tokens * USUAL.vocab
+    heads = ("cross-entropy", "R3F", "distillation")
+    costs = {head: (cost_of(head, USUAL, None), cost_of(head, USUAL, "triton")) for head in heads}
+    costs["stock's cross-entropy, deferred"] = costs["cross-entropy"][0], deferred_cost(USUAL)
+    rows = [_row(name, logits, *pair) for name, pair in costs.items()]
+    utterances, frames, *_ = ctc.USUAL
+    rows.append(_row("CTC", utterances * frames * 10000, *ctc_costs(10000)))
+    return table(["Loss", "Bytes per logit", "Extra MB", "Modelled speed"], rows)
 
 
 def launches_of(views: int, teachers: int, terms: Terms, dtype: torch.dtype) -> list[Launch]:
@@ -131,18 +109,6 @@ def mixes(dtype: torch.dtype = torch.float16) -> Iterator[tuple[str, list[Launch
     yield "SigLIP", _siglip_launches(dtype)
 
 
-def _kernels() -> str:
-    def cell(launch: Launch) -> str:
-        headrooms = " / ".join(f"{launch.headroom(gpu):.2f}" for gpu in (H100, A100))
-        return f"{launch.loop(H100).instructions:.1f}: {headrooms}"
-
-    rows = []
-    for name, launches in mixes():
-        first, *between, last = map(cell, {x.name: x for x in launches}.values())
-        rows.append([name, first, "".join(between), last])
-    return table(["Mix", "The softmax", "The divergences", "The gradient"], rows)
-
-
 def interpreted(make: Callable[[], str]) -> str:
     with (
         patch.dict(os.environ, TRITON_INTERPRET="1"),
@@ -153,7 +119,3 @@ def interpreted(make: Callable[[], str]) -> str:
 
 def tables() -> str:
     return interpreted(_costs)
-
-
-def kernels() -> str:
-    return interpreted(_kernels)

@@ -51,20 +51,12 @@ def steps(
 
 
 def _by_classes() -> dict[int, list[Result]]:
-    return {n: list(compare(steps(n)).values()) for n in (32, 500, 1000, 2000, 10000)}
+    return {n: list(compare(steps(n)).values()) for n in (32, 500, 1000, 10000)}
 
 
 def head() -> str:
     both, rows = both_ways(_by_classes), []
     for classes, (stock, ours) in both[0].items():
-        rows.append(
-            [
-                f"{classes:,}",
-                *(f"{x.megabytes:,.0f}" for x in (stock, ours)),
-                f"{ours.megabytes / stock.megabytes:.2f}",
-                *(f"{1000 * x.seconds:.0f}" for x in (stock, ours)),
-                *(f"{x[classes][0].seconds / x[classes][1].seconds:.2f}" for x in both),
-            ]
-        )
-    memory, time = ["Stock, MB", "Tiled, MB", "Share"], ["Stock, ms", "Tiled, ms", "Speed-up"]
-    return table(["V", *memory, *time, "Speed-up, kept"], rows)
+        speeds = (f"{x[classes][0].seconds / x[classes][1].seconds:.2f}" for x in both)
+        rows.append([f"{classes:,}", f"{stock.megabytes:,.0f} → {ours.megabytes:,.0f}", *speeds])
+    return table(["Classes", "Extra MB", "Speed", "Speed, kept"], rows)

@@ -13,12 +13,10 @@ from torch import Tensor
 from benchmarks.contenders import SMOOTHING, Problem, as_fused, step_of
 from benchmarks.harness import Step, compare_both_ways
 from benchmarks.report import OURS, ratio_table
-from benchmarks.training import STOCK, WORK
+from benchmarks.training import WORK
 from benchmarks.updates import Updates
 from examples.translation import pipeline
 from examples.translation.corpus import read_corpus
-
-_CAPPED = Path(__file__).parent / "capped"
 
 
 def _smoothed(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
@@ -49,27 +47,22 @@ def heads() -> str:
     )
 
 
-def _five_updates(data: Path, flags: str, name: str) -> dict[str, Step]:
+def _five_updates(data: Path) -> dict[str, Step]:
     def five(updates: Updates) -> None:
         torch.manual_seed(len(updates.tokens))
         for _ in range(5):
             updates()
 
-    common = f"{pipeline.transformer()} --max-tokens 2048 --label-smoothing 0.1 --cpu {flags}"
-    names = {OURS: f"fused_{name}", "stock fairseq": name}
+    common = (
+        f"{pipeline.transformer()} --max-tokens 2048 --label-smoothing 0.1 --cpu "
+        "--task translation_lev --noise random_mask --arch cmlm_transformer"
+    )
+    names = {OURS: "fused_nat_loss", "stock fairseq": "nat_loss"}
     return {x: partial(five, Updates(data, common, "--criterion", names[x])) for x in names}
 
 
 def whole_updates(multi30k: Path) -> str:
-    runs = {
-        "CMLM": ("--task translation_lev --noise random_mask --arch cmlm_transformer", "nat_loss"),
-        "Logits that get built": (f"--user-dir {_CAPPED}", f"capped_{STOCK}"),
-    }
     corpus = read_corpus(multi30k, "de", "en")
     data = pipeline.preprocess(corpus, WORK / "joined", "--joined-dictionary --nwordssrc 10240")
-    return "\n\n".join(
-        ratio_table(compare_both_ways(partial(_five_updates, data, *run))).replace(
-            "Contender", title
-        )
-        for title, run in runs.items()
-    )
+    results = compare_both_ways(partial(_five_updates, data))
+    return ratio_table(results).replace("Contender", "CMLM")

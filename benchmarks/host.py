@@ -10,14 +10,14 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from statistics import median, quantiles
+from statistics import median
 from typing import Any, TypeVar
 from unittest.mock import patch
 
 import torch
 
 from benchmarks.harness import Step
-from benchmarks.recipes import FOREIGN, RECIPES
+from benchmarks.recipes import RECIPES
 from benchmarks.report import table
 from benchmarks.updates import Updates
 from fairseq_ext.functional._engine import backends
@@ -70,30 +70,6 @@ def python_calls(step: Step) -> int:
     return events.count("call")
 
 
-def one_update(turns: int = 100) -> str:
-    recipe = RECIPES["WMT big"].tiny()
-    criterions = {
-        "stock": (recipe, False),
-        "the drop-in": (recipe, True),
-        "`fused_<name>`": (recipe._replace(fused=f"fused_foreign {FOREIGN}"), True),
-    }
-    with stubbed_launches():
-        runs = {
-            (name, optimizer): Updates(own.flags(fused, optimizer), "--cpu")
-            for optimizer in ("adam", "fused_adam")
-            for name, (own, fused) in criterions.items()
-        }
-        seconds = in_turns(runs, turns)
-        calls = {key: python_calls(run) for key, run in runs.items()}
-    rows = []
-    for (name, optimizer), own in seconds.items():
-        ratios = [a / b for a, b in zip(own, seconds["stock", "adam"], strict=True)]
-        low, middle, high = quantiles(ratios)
-        times = [f"{1000 * median(own):.1f}", f"{middle:.2f} ({low:.2f} to {high:.2f})"]
-        rows.append([name, f"`{optimizer}`", *times, f"{calls[name, optimizer]:,}"])
-    return table(["Criterion", "Optimiser", "CPU ms", "× stock", "Python calls"], rows)
-
-
 def by_recipe(turns: int = 10) -> str:
     rows = []
     for name, recipe in RECIPES.items():
@@ -105,6 +81,7 @@ def by_recipe(turns: int = 10) -> str:
                 steps = {run: partial(run, update_freq) for run in runs}
                 stock, ours = in_turns(steps, turns * (3 if update_freq == 1 else 1)).values()
                 ratio = median(a / b for a, b in zip(ours, stock, strict=True))
-                times = " → ".join(f"{1000 * median(x):.0f}" for x in (stock, ours))
-                rows[-1] += [times, f"{ratio:.2f}"]
-    return table(["Recipe", "CPU ms", "× stock", "At `--update-freq 8`", "× stock"], rows)
+                if update_freq == 1:
+                    rows[-1].append(" → ".join(f"{1000 * median(x):.0f}" for x in (stock, ours)))
+                rows[-1].append(f"{ratio:.2f}")
+    return table(["Recipe", "Host ms", "× stock", "× stock, 8 batches"], rows)

@@ -12,10 +12,7 @@ _COLUMNS = {1: "extra MB", 3: "seconds", 5: "seconds, memory kept"}
 def draw() -> None:
     from matplotlib.figure import Figure
 
-    tables = {
-        title: [r for r in published_rows(name) if "padding" not in r[0]]
-        for name, title in _HEADS.items()
-    }
+    tables = {title: published_rows(name) for name, title in _HEADS.items()}
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     grid = figure.subplots(
         2, 3, sharey="row", height_ratios=[len(rows) for rows in tables.values()]

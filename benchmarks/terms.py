@@ -38,55 +38,45 @@ def each_seed(
     return {own: results[place :: len(flags)] for place, own in enumerate(flags)}
 
 
+def label(flags: str) -> str:
+    """A row's name, without the flags that the page gives for all of a table's rows."""
+    return f"`{re.sub('--loss-terms | --r3f-normalize token| --teacher-path .*', '', flags)}`"
+
+
 def _nll(log: str, choose: Callable[[list[float]], float] = lambda values: values[-1]) -> float:
     """Stock's `cross_entropy` and `ctc` log it as `loss`."""
     return choose([x.get("nll_loss") or x["loss"] for x in read_records(log, "valid")])
 
 
-def _beside_no_term(found: Mapping[str, list[float]], title: str = "Flags") -> str:
+def _beside_no_term(found: Mapping[str, list[float]], title: str) -> str:
     rows = [
         [
-            f"`{re.sub(' --teacher-path .*', '', flags)}`",
+            label(flags),
             f"{fmean(values):.3f}",
             f"{fmean(values) / fmean(found[NO_TERM]) - 1:+.1%}",
             ", ".join(f"{value:.3f}" for value in values),
         ]
         for flags, values in found.items()
     ]
-    return table([title, "Validation NLL (bits)", "Change", "Each seed"], rows)
-
-
-def _small(multi30k: Path) -> Path:
-    return pipeline.preprocess(read_corpus(multi30k, "de", "en"), WORK / "small", SMALL_VOCABULARY)
-
-
-def _short_runs(data: Path, flags: Sequence[str], seeds: int) -> dict[str, list[float]]:
-    def job(folder: Path, own: str) -> float:
-        return _nll(pipeline.train(data, folder, _SHORT, "--max-update 500 --no-save", own))
-
-    return each_seed(job, "short", flags, seeds)
-
-
-def sweep(multi30k: Path) -> str:
-    r3f = "--loss-terms r3f --r3f-normalize token --r3f-lambda {} --eps {}"
-    flags = [
-        NO_TERM,
-        *(r3f.format(weight, "10%") for weight in (0.03, 0.1, 0.3, 1)),
-        *(r3f.format(0.1, eps) for eps in (0, "3%", "30%")),
-        *(f"--loss-terms rdrop --rdrop-alpha {alpha}" for alpha in (0.3, 1, 3)),
-    ]
-    return _beside_no_term(_short_runs(_small(multi30k), flags, seeds=2))
+    return table([title, "NLL", "Change", "Each seed"], rows)
 
 
 def _named(*terms: str) -> list[str]:
     return [NO_TERM, *(f"--loss-terms {term}" for term in terms)]
 
 
-def translation(multi30k: Path) -> str:
-    data, teacher = _small(multi30k), WORK / "teacher"
-    pipeline.train(data, teacher, _SHORT, pipeline.transformer(1, 128, 256), "--max-update 800")
-    flags = _named("r3f", "rdrop", f"distill --teacher-path {teacher}/checkpoint_last.pt")
-    return _beside_no_term(_short_runs(data, flags, seeds=3), "Translation")
+def sweep(multi30k: Path) -> str:
+    data = pipeline.preprocess(read_corpus(multi30k, "de", "en"), WORK / "small", SMALL_VOCABULARY)
+
+    def job(folder: Path, own: str) -> float:
+        return _nll(pipeline.train(data, folder, _SHORT, "--max-update 500 --no-save", own))
+
+    r3f = "r3f --r3f-normalize token --r3f-lambda {} --eps {}"
+    flags = _named(
+        *(r3f.format(*x) for x in ((0.1, "10%"), (0.3, "10%"), (0.1, "30%"))),
+        *(f"rdrop --rdrop-alpha {alpha}" for alpha in (0.3, 1, 3)),
+    )
+    return _beside_no_term(each_seed(job, "short", flags, seeds=2), "Translation")
 
 
 def language_model(multi30k: Path) -> str:
@@ -106,7 +96,7 @@ def language_model(multi30k: Path) -> str:
     def job(folder: Path, own: str) -> float:
         return _nll(pipeline.train(data, folder, common, own))
 
-    flags = _named("r3f", "rdrop", "r3f --r3f-lambda 0.01")
+    flags = _named("r3f", "r3f --r3f-lambda 0.01")
     return _beside_no_term(each_seed(job, "language-model", flags, seeds=2), "Language model")
 
 
@@ -141,7 +131,7 @@ def ctc(multi30k: Path) -> str:
 
     distill = f"distill --teacher-path {teacher}/checkpoint_last.pt"
     higher = ("rdrop --rdrop-alpha 0.3", distill.replace(" ", " --distill-alpha 0.5 ", 1))
-    flags = _named("r3f", "rdrop", "cr_ctc", "inter_ctc", distill, *higher)
+    flags = _named("rdrop", distill, *higher)
     return _beside_no_term(each_seed(job, "ctc-terms", flags, seeds=3), "CTC")
 
 
@@ -159,7 +149,7 @@ def overfitting(multi30k: Path) -> str:
         return f"{fmean(values):.{digits}f} ± {stdev(values):.{digits}f}"
 
     rows = [
-        [f"`{flags}`", *map(spread, zip(*results, strict=True), (3, 3, 1))]
+        [label(flags), *map(spread, zip(*results, strict=True), (3, 3, 1))]
         for flags, results in each_seed(job, "overfitting", _named("r3f", "rdrop"), seeds=3).items()
     ]
-    return table(["Flags", "Lowest validation NLL", "Last validation NLL", "Test BLEU"], rows)
+    return table(["Term", "Lowest NLL", "Last NLL", "Test BLEU"], rows)

@@ -11,7 +11,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from benchmarks.counter import BYTES_PER_SECOND, SECONDS_PER_LAUNCH, Counter, counting
+from benchmarks.counter import Counter, counting
 from benchmarks.recipes import Recipe
 from benchmarks.updates import Updates
 from fairseq_ext.functional._engine import backends
@@ -35,11 +35,6 @@ class UpdateCost(NamedTuple):
 
     def peak_at(self, update_freq: int) -> int:
         return self.peak_bytes if update_freq == 1 else self.further_peak_bytes
-
-    @property
-    def optimizer_seconds(self) -> float:
-        launches = self.optimizer_launches * SECONDS_PER_LAUNCH
-        return self.optimizer_bytes / BYTES_PER_SECOND + launches
 
 
 class _TrainerCounter(Counter):

@@ -1,4 +1,4 @@
-"""The CPU time and peak memory of whole programs."""
+"""The peak memory of whole programs."""
 
 from __future__ import annotations
 
@@ -6,24 +6,18 @@ import multiprocessing
 import resource
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 
 
-class Usage(NamedTuple):
-    cpu_seconds: float
-    peak_megabytes: float
-
-
-def _call(start: Callable[[], T]) -> tuple[T, Usage]:
+def _call(start: Callable[[], T]) -> tuple[T, float]:
     result = start()
-    used = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return result, Usage(used.ru_utime + used.ru_stime, used.ru_maxrss / 1024)
+    return result, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
 
 
-def usage_of(start: Callable[[], T]) -> tuple[T, Usage]:
-    """Call `start`, which runs a program and waits for it. Gives its result and what that used."""
+def peak_megabytes_of(start: Callable[[], T]) -> tuple[T, float]:
+    """Call `start`, which runs a program and waits for it. Gives its result and that peak."""
     # Not forked, since a program's peak memory begins at that of the process that started it.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_call, start).result()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shutil
-import sys
 from pathlib import Path
 
 from examples.commands import USER_DIR, run, show_progress
@@ -34,16 +33,11 @@ def preprocess(corpus: Corpus, work: Path, options: str = "") -> Path:
     return binary
 
 
-def train(data: Path | None, save_dir: Path, *options: object, ranks: int = 1) -> str:
+def train(data: Path | None, save_dir: Path, *options: object) -> str:
     """Train from the beginning, and return the log. fairseq's dummy tasks take no `data`."""
     shutil.rmtree(save_dir, ignore_errors=True)
-    program, launch = "fairseq-train", []
-    if ranks > 1:
-        own = Path(sys.executable).with_name(program)
-        program, launch = "torchrun", [f"--standalone --nproc-per-node {ranks} --no-python", own]
     return run(
-        program,
-        *launch,
+        "fairseq-train",
         *(data or "", "--user-dir", USER_DIR, "--save-dir", save_dir),
         "--optimizer fused_adam --adam-betas '(0.9, 0.98)' --clip-norm 1 --num-workers 0",
         "--distributed-world-size 1 --no-epoch-checkpoints --log-format json",

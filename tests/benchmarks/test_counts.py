@@ -1,4 +1,4 @@
-"""The counts are deterministic, so the published ones are held here."""
+"""The counts are deterministic, so their bounds are held here."""
 
 from functools import cache
 
@@ -94,7 +94,7 @@ def test_the_cost_of_a_head(head, problem, backend, products, most_bytes, speed,
 @with_kernels
 @pytest.mark.sampled(NO_CASE)
 def test_the_cost_of_ctc():
-    stock, _, ours = counts.ctc_costs().values()
+    stock, ours = counts.ctc_costs()
     assert stock.modelled_seconds / ours.modelled_seconds >= 1.5
     assert stock.peak_bytes / ours.peak_bytes >= 4
 
