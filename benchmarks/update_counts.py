@@ -15,7 +15,7 @@ def _row(name: str) -> list[str]:
     speeds = (
         stock.seconds / ours.seconds,
         stock.seconds / alone.seconds,
-        apex.seconds / ours.seconds,
+        stock.seconds / apex.seconds,
         stock.seconds_at(8) / ours.seconds_at(8),
     )
     return [
@@ -28,7 +28,7 @@ def _row(name: str) -> list[str]:
 
 
 def _table() -> str:
-    speeds = ["Speed", "Criterion alone", "Over apex", "8 batches"]
+    speeds = ["Speed", "Criterion alone", "apex alone", "8 batches"]
     return table(["Recipe", "Modelled ms", *speeds, "Peak GB", "× stock"], map(_row, RECIPES))
 
 
