@@ -21,10 +21,14 @@ from examples.translation.corpus import read_corpus
 
 def _smoothed(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     from fairseq import utils
-    from fairseq.criterions.label_smoothed_cross_entropy import label_smoothed_nll_loss
+    from fairseq.criterions import label_smoothed_cross_entropy as stock
+
+    from fairseq_ext.criterions._stock_loss import three_products
 
     log_probs = utils.log_softmax(F.linear(hidden, weight), dim=-1)
-    return label_smoothed_nll_loss(log_probs, target, SMOOTHING, ignore_index=-1)[0]
+    # It leaves plain logits to stock's function.
+    with three_products():
+        return stock.label_smoothed_nll_loss(log_probs, target, SMOOTHING, ignore_index=-1)[0]
 
 
 def _half_masked(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
