@@ -88,7 +88,8 @@ def _disguise_in_configs() -> None:
 
     @around(DictConfig, "_get_impl")
     def get(get: Any, *args: Any, **options: Any) -> Any:
-        return _disguise(get(*args, **options))
+        value = get(*args, **options)
+        return _disguise(value) if isinstance(value, str | Namespace) else value
 
     @around(DictConfig, "_set_item_impl")
     def put(put: Any, self: Any, key: Any, value: Any) -> None:

@@ -107,8 +107,11 @@ class Adam(torch.optim.Optimizer):
     def gradient_norm(self) -> Tensor:
         """An expert's gradient is its rank's own, and fairseq leaves it out."""
         shared = self.used if self.is_flat else self._shared
-        shared = [x for x in shared if x.requires_grad] if self.masters else shared
-        gradients = [gradient for x in shared if (gradient := x.grad) is not None]
+        gradients = [
+            gradient
+            for x in shared
+            if (gradient := x.grad) is not None and (x.requires_grad or not self.masters)
+        ]
         if not gradients:
             return torch.zeros((), dtype=torch.float32, device=self.parameters[0].device)
         gradients = in_even_parts(gradients) if gradients[0].is_cpu else gradients
@@ -117,13 +120,10 @@ class Adam(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None, scale: Any = 1.0) -> Any:
-        with torch.enable_grad():
-            loss = closure() if closure else None
+        loss = torch.enable_grad()(closure)() if closure else None
         device = self.parameters[0].device
         scale = torch.ones((), dtype=torch.float32, device=device) * scale / self.factor
         scale, self.factor, self.defers = scale.float().reshape(()), 1.0, False
-        if any(group["amsgrad"] for group in self.param_groups):
-            refuse("amsgrad")
         if self._situation() != self._made_for:
             self._buffers = []
             self._cohorts = [x for group in self.param_groups for x in self._find_cohorts(group)]
@@ -135,17 +135,23 @@ class Adam(torch.optim.Optimizer):
 
     def _situation(self) -> Any:
         """All that the cohorts depend on. Between steps, anyone may change it."""
-        if self.masters:
-            parameters: Any = [x.requires_grad for x in self.used]
-        else:
-            parameters = [(x.grad is None, x.is_contiguous()) for x in self.used]
-        states = self.state.values()
-        moments = [(id(x), id(x.get("exp_avg")), id(x.get("exp_avg_sq"))) for x in states]
-        steps = [len({x.get("step") for x in cohort.states}) for cohort in self._cohorts]
-        return parameters, moments, steps, [(id(x), len(x["params"])) for x in self.param_groups]
+        situation: list[Any] = []
+        for x in self.used:
+            situation.append(
+                x.requires_grad if self.masters else (x.grad is None, x.is_contiguous())
+            )
+        for state in self.state.values():
+            situation += id(state), id(state.get("exp_avg")), id(state.get("exp_avg_sq"))
+        for cohort in self._cohorts:
+            situation.append(len({state.get("step") for state in cohort.states}))
+        for group in self.param_groups:
+            situation += id(group), len(group["params"]), group["amsgrad"]
+        return situation
 
     def _find_cohorts(self, group: dict[str, Any]) -> Iterator[_Cohort]:
         """Of the parameters that take this step."""
+        if group["amsgrad"]:
+            refuse("amsgrad")
         cohorts: dict[int, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
         for x in group["params"]:
             if x not in unused and (x.requires_grad if self.masters else x.grad is not None):

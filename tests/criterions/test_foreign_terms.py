@@ -10,6 +10,8 @@ from fairseq import metrics
 from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
 
 from fairseq_ext.adapters.trainer import names_a_collective
+from tests.criterions.test_fused_names import under_another_name
+from tests.criterions.test_own_terms import own_terms
 from tests.support.commands import TRANSFORMER, train
 from tests.support.models import CMLM, LANGUAGE_MODEL, MASKED_LM, assert_same_loss, build
 from tests.support.references import Operations
@@ -20,10 +22,7 @@ SMOOTHED = f"{TRANSFORMER} --label-smoothing 0.1"
 
 @pytest.fixture(autouse=True)
 def registered():
-    for name in ("unedited", "own_terms"):
-        importlib.import_module(f"tests.support.{name}")
-    from tests.criterions.test_fused_names import under_another_name
-
+    importlib.import_module("tests.support.unedited")
     if "stock_masked_lm" not in CRITERION_REGISTRY:
         under_another_name()
 
@@ -111,8 +110,6 @@ def test_terms_are_means_beside_a_loss_that_is_a_mean(data):
 
 
 def test_a_non_autoregressive_model_gets_terms_where_it_is_scored(data):
-    from tests.support.own_terms import of_logits
-
     task, model, criterion, sample = build(
         data, f"{CMLM} --criterion fused_nat_loss --loss-terms confidence"
     )
@@ -120,7 +117,7 @@ def test_a_non_autoregressive_model_gets_terms_where_it_is_scored(data):
     inputs = [sample["net_input"][x] for x in ("src_tokens", "src_lengths")]
     words = model(*inputs, sample["prev_target"], sample["target"])["word_ins"]
     stock = build(data, f"{CMLM} --criterion nat_loss").criterion(model, sample)[0]
-    expected = stock + of_logits(words["out"][words["mask"]]).mean()
+    expected = stock + own_terms.of_logits(words["out"][words["mask"]]).mean()
     assert_same_loss(criterion(model, sample)[0], expected, model)
 
 
@@ -210,15 +207,13 @@ def test_of_several_passes_that_on_the_batch_itself_counts(data):
         own = model(**{**inputs, **{x: inputs[x].clone() for x in sample.get("copied", ())}})[0]
         return F.cross_entropy(own.mT, sample["target"]) + other.mean(), sample["ntokens"], {}
 
-    from tests.support.own_terms import of_logits
-
     kind = type("Several", (CRITERION_REGISTRY["unedited"],), {"forward": forward})
     importlib.import_module("fairseq.criterions").register_criterion("several")(kind)
     flags = f"{TRANSFORMER} --criterion fused_several --loss-terms confidence"
     kind.__init__ = lambda self, task: CRITERION_REGISTRY["unedited"].__init__(self, task, 0, 0)
     _, model, criterion, sample = build(data, flags)
     logits = model(**sample["net_input"])[0][sample["target"] != 1]
-    expected = forward(None, model, sample)[0] + of_logits(logits).sum()
+    expected = forward(None, model, sample)[0] + own_terms.of_logits(logits).sum()
     assert_same_loss(criterion(model, sample)[0], expected, model)
     with pytest.raises(ValueError, match="several passes, on different input"):
         criterion(model, {**sample, "copied": ["src_tokens"]})
@@ -248,13 +243,11 @@ def test_the_plain_name_gains_no_flag_and_the_fused_config_reaches_a_spawned_ran
 
 
 def test_a_criterion_with_no_dataclass_that_makes_two_passes_itself(data):
-    from tests.support.own_terms import of_logits
-
     flags = f"{TRANSFORMER} --agreement 1 --criterion"
     _, model, criterion, sample = build(data, f"{flags} fused_two_passes --loss-terms confidence")
     logits = model(**sample["net_input"])[0][sample["target"] != 1]
     own = build(data, f"{flags} two_passes").criterion(model, sample)[0]
-    assert_same_loss(criterion(model, sample)[0], own + of_logits(logits).sum(), model)
+    assert_same_loss(criterion(model, sample)[0], own + own_terms.of_logits(logits).sum(), model)
 
 
 def test_a_subclass_of_our_criterion_takes_terms_too(data):

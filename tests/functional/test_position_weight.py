@@ -79,8 +79,9 @@ def test_every_loss_takes_it_and_the_other_results_stay(name):
         [hidden, weight],
         torch.float64,
     )
-    results = (vars(call(hidden, weight, target)) for call in (weighted, CALLS[name]))
-    torch.testing.assert_close(*({**result, "loss": 0, "_rows": 0} for result in results))
+    results = (call(hidden, weight, target) for call in (weighted, CALLS[name]))
+    others = ("nll", "correct", "count", "kl", "teacher_kl", "row_losses", "kept")
+    torch.testing.assert_close(*({key: getattr(x, key, 0) for key in others} for x in results))
 
 
 def test_it_costs_no_product():

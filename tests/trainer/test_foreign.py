@@ -89,7 +89,7 @@ def test_a_run_resumes_exactly_and_its_checkpoint_opens_under_the_plain_name(dat
     stored = torch.load(path, weights_only=False)["cfg"]["criterion"]
     assert stored["loss_terms"] == "r3f" and "rdrop_alpha" not in stored
     plain = "\"{'criterion': {'_name': 'unedited'}}\""
-    words = f"{data} --user-dir {UNEDITED} --path {path} --cpu --log-format json --task translation"
+    words = f"{data} --user-dir {UNEDITED} --path {path} --cpu --log-format json --task translation --batch-size 8"
     how = {"prelude": [we_are_installed]}
     assert run("validate", f"{words} --model-overrides {plain}", **how).column("loss", "valid")
     scored = f"{words} --criterion fused_unedited --report-generation chrf --generation-max-len-b 5"
