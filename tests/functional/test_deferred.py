@@ -18,7 +18,7 @@ from fairseq_ext.functional._triton import launchers
 from tests.support.references import INTERPRETED, Operations
 
 B, T, D, V = 3, 4, 5, 23
-INF = float("inf")
+INF, ORDER = float("inf"), torch.arange(V).flip(0)
 
 
 @pytest.fixture(autouse=True)
@@ -151,8 +151,32 @@ CHANGING = {
     "mask of classes": lambda x, *_: x.masked_fill((torch.arange(V) > 20).expand_as(x), -9),
     "index_fill": lambda x, *_: x.index_fill(-1, torch.tensor([V - 1]), -2),
 }
+EXPRESSIONS = {
+    "cap": lambda x, *_: (x / 3).tanh() * 3,
+    "cap in place": lambda x, *_: x.tanh_(),
+    "softmax": lambda x, *_: x.softmax(-1),
+    "cold softmax": lambda x, *_: F.softmax(x / 2, dim=-1),
+    "focal": lambda x, *_: (1 - x.softmax(-1)) ** 2 * x.log_softmax(-1),
+    "factor per row": lambda x, *_: x * (classes(x, 1) % 3 + 1),
+    "learned per class": lambda x, bias, factor: (x * bias).sigmoid() + factor,
+    "plain": lambda x, bias, _: bias.sin().expand(x.shape).contiguous() - x,
+    "per first row": lambda x, *_: x + classes(x[:1], 1) / V,
+    "two logits": lambda x, *_: x + x,
+    "two in place": lambda x, *_: x.clone().sub_(x.detach().cos()),
+    "other rows": lambda x, *_: x - x[:1] / 2,
+    "less its own": lambda x, *_: x - x.logsumexp(-1, keepdim=True),
+    "mask of rows": lambda x, *_: x.clone().masked_fill_(~some(x)[..., None], 0.0),
+    "where": lambda x, *_: torch.where(torch.arange(V) % 2 == 0, x, -x.abs()),
+    "kl_div": lambda x, *_: F.kl_div(x.log_softmax(-1), (-x).softmax(-1), reduction="none"),
+    "order of classes": lambda x, *_: x[..., torch.arange(V).roll(2)].index_select(-1, ORDER),
+    "scatter": lambda x, *_: x.scatter(-1, classes(x, 1), 0.5),
+    "scatter_add": lambda x, _, y: x.scatter_add(-1, classes(x, 2), y * classes(x, 2).to(y) / V),
+}
 BUILDING = {
-    "cap": lambda x, *_: x.tanh(),
+    "random": lambda x, *_: (
+        x.clone().bernoulli_(0.5, generator=torch.Generator().manual_seed(0)) + x
+    ),
+    "sums along the classes": lambda x, *_: x.cumsum(-1) / V,
     "write to a view": lambda x, *_: (x[:1].mul_(2), x)[1],
     "write to a class": lambda x, *_: (x[..., 2].add_(1), x)[1],
     "write to rows": lambda x, *_: assign(x, some(x), 0.5),
@@ -163,8 +187,6 @@ BUILDING = {
     "reversal": lambda x, *_: Reversal.apply(x),
     "new leaf": lambda x, *_: x.detach().requires_grad_(),
     "softmax over rows": lambda x, *_: x.log_softmax(0),
-    "factor per row": lambda x, *_: x * classes(x, 1),
-    "two logits": lambda x, *_: x + x,
     "function in place": lambda x, *_: (Halving.apply(x), x)[1],
     "write unknown to torch": write_unknown_to_torch,
     "lent to a buffer": lend_to_a_buffer,
@@ -193,13 +215,26 @@ ANSWERED = {
     "nll_loss": lambda x: F.nll_loss(rows(x), classes(rows(x)), ignore_index=7, reduction="sum"),
     "ctc": lambda x: ctc(x, "mean", False) + ctc(x, "none", True),
 }
-OTHER_USES = {
-    "logsumexp": lambda x: x.logsumexp(-1),
-    "softmax": lambda x: x.softmax(-1),
+REDUCTIONS = {
+    "logsumexp": lambda x: x.logsumexp(-1) + torch.logsumexp(input=x, dim=(0, -1)).sum(),
+    "entropy": lambda x: -(x.softmax(-1) * x.log_softmax(-1)).sum(axis=-1, keepdims=True),
+    "kl_div": lambda x: sum(
+        F.kl_div(x.log_softmax(-1), y.softmax(-1), reduction=how)
+        for y, how in ((x.detach() / 2, "batchmean"), (x.cos(), "sum"))
+    ),
+    "distances": lambda x: F.mse_loss(x, x.sin()) + F.l1_loss(x.detach() + 1, x, reduction="mean"),
     "topk": lambda x: x.topk(2).values.sum(-1),
-    "sum of rows": lambda x: x.sum(0),
+    "least": lambda x: x.min(-1).values + x.amin(-1) + x.argmin(-1) + x.detach().max(),
+    "any": lambda x: ((x > 1).any(-1) & ~(x > -1).all()) + (x < 0.1).sum(-1),
     "many classes": lambda x: x.gather(-1, classes(x, V)),
+    "some classes": lambda x: x[..., 1:9:2].log_softmax(-1).sum(-1) + x[..., 3:].exp().mean() / 99,
+    "take_along_dim": lambda x: x.take_along_dim(classes(x, 1), dim=-1),
+    "one of each row": lambda x: rows(x)[torch.arange(len(rows(x))), classes(rows(x)) - 5],
     "soft targets": lambda x: F.cross_entropy(rows(x), torch.ones_like(rows(x)) / V),
+}
+OTHER_USES = {
+    "softmax": lambda x: x.softmax(-1),
+    "sum of rows": lambda x: x.sum(0),
     "checkpoint": lambda x: checkpoint(ANSWERED["gather"], x, use_reentrant=False),
     "complex": lambda x: (
         torch.view_as_complex(x.new_ones(2) * x[..., None]).abs()
@@ -243,13 +278,29 @@ def test_what_is_known_builds_nothing(use):
         assert not is_built(compare(program)), name
 
 
-def random_program(seed, changes=(KEEPING, CHANGING, BUILDING), uses=(ANSWERED, OTHER_USES)):
+@pytest.mark.parametrize("expression", EXPRESSIONS)
+def test_a_row_expression_builds_nothing(expression):
+    uses = (without(ANSWERED, "weighted sum", "ctc", "classes second") | REDUCTIONS).values()
+    for arrange in ("clone", "transpose", "mask"):
+
+        def program(x, *others, arrange=KEEPING[arrange]):
+            x = EXPRESSIONS[expression](arrange(x).clone(), *others)
+            return [use(x) for use in uses]
+
+        assert not is_built(compare(program)), arrange
+
+
+def random_program(
+    seed,
+    changes=(KEEPING, CHANGING, EXPRESSIONS, BUILDING),
+    uses=(ANSWERED, REDUCTIONS, OTHER_USES),
+):
     """It uses tensors before and after they, or the base of a view, are written to."""
 
     def program(logits, *others):
         generator, tensors, results = random.Random(seed), [logits], []
         for _ in range(generator.randint(3, 9)):
-            (kind,) = generator.choices((*changes, *uses), (8, 4, 1, 6, 1))
+            (kind,) = generator.choices((*changes, *uses), (8, 4, 5, 1, 6, 3, 1))
             step = generator.choice(list(kind.values()))
             x = generator.choice(tensors[-3:] if generator.random() < 0.7 else tensors)
             (mode,) = generator.choices(
@@ -309,8 +360,9 @@ def without(steps, *names):
 def in_half_precision(seed):
     """Without the choices that rounding decides, and what the CPU has in fp32 alone."""
     widening = {"float": lambda x, *_: x.float(), "cold": lambda x, *_: x.float() / 2}
-    changes = (KEEPING | widening, CHANGING, BUILDING)
-    uses = (without(ANSWERED, "argmax", "max", "ctc"), without(OTHER_USES, "topk", "complex"))
+    changes = (KEEPING | widening, CHANGING, EXPRESSIONS, BUILDING)
+    reductions = without(REDUCTIONS, "topk", "least", "any")
+    uses = (without(ANSWERED, "argmax", "max", "ctc"), reductions, without(OTHER_USES, "complex"))
     return random_program(seed, changes, uses)
 
 
@@ -343,7 +395,7 @@ def test_half_precision(dtype, autocast, use):
 
     how = (torch.float32, lambda: torch.autocast("cpu", dtype)) if autocast else (dtype,)
     (ours, logits), (plain, _) = (outcome(x, program, *how) for x in (deferred_linear, F.linear))
-    assert is_built(logits) == (use == "softmax")
+    assert not is_built(logits)
     for one, two in zip(ours, plain, strict=True):
         scale = 4 * torch.finfo(dtype).eps * float(two.abs().max())
         torch.testing.assert_close(one, two, rtol=0, atol=scale)
@@ -504,8 +556,8 @@ def test_inference_mode():
         (lambda x: sum(y[:4].sum() for y in smoothed(x)), 2.5),
         (lambda x: sum(y.sum() for y in smoothed(x[torch.arange(8) % 2 == 0])), 2 - 5 / 80),
         (lambda x: sum(y.sum() for y in smoothed(x[4:])), 2 - 5 / 80),
-        (lambda x: x.tanh().sum(), 3),
-        (lambda x: smoothed(x)[0].sum() + x.tanh().sum(), 4),
+        (lambda x: x.cumsum(0).sum(), 3),
+        (lambda x: smoothed(x)[0].sum() + x.cumsum(0).sum(), 4),
     ],
     ids=[
         "a summed loss",

@@ -13,7 +13,7 @@ from torch import nn
 from fairseq_ext.functional import Site, deferred_linear, deferring, linear_cross_entropy
 from tests.functional.test_deferred import (
     ANSWERED,
-    OTHER_USES,
+    REDUCTIONS,
     D,
     Reversal,
     V,
@@ -192,7 +192,7 @@ def test_torchs_encoder_keeps_its_fast_path():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_another_default_dtype(default, dtype):
     hidden, weight, *_ = inputs(dtype)
-    uses = [ANSWERED[x] for x in ("mean", "unreduced", "cross_entropy")] + [OTHER_USES["logsumexp"]]
+    uses = [ANSWERED[x] for x in ("mean", "unreduced", "cross_entropy")] + [REDUCTIONS["logsumexp"]]
     torch.set_default_dtype(default)
     try:
         ours, plain = (
@@ -252,7 +252,11 @@ KEPT = {
     "a value beside the loss": lambda logits, loss: logits.max(-1).values.mean() + logits.mean(),
     "a row": lambda logits, loss: logits[0].detach().clone().cpu(),
     "a row of log-probabilities": lambda logits, loss: logits.log_softmax(-1)[0].data * 1,
-    "a row that was built": lambda logits, loss: (logits[0].detach().clone(), logits.exp())[0] * 1,
+    "a row that was built": lambda logits, loss: (
+        (logits[0].detach().clone(), logits.cumsum(0))[0] * 1
+    ),
+    "an entropy": lambda logits, loss: REDUCTIONS["entropy"](logits).sum().detach(),
+    "a row of an expression": lambda logits, loss: logits.softmax(-1).detach()[0].sqrt(),
 }
 
 

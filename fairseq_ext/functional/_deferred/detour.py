@@ -44,7 +44,7 @@ class _Detour(torch.autograd.Function):
         tape = held.tape.whole
         # A hook builds the logits, and logits that are built have a backward pass of their own.
         if tape.steps and not twice:
-            tape.release_after(ctx)
+            tape.release_after(ctx, tape.held[held])
             return gradient, None, None
         gradient = None if gradient is None else _through_logits(held, anchor, gradient, twice)
         if is_last_backward(ctx):
@@ -63,7 +63,8 @@ def _through_logits(held: Held, anchor: Tensor, gradient: Tensor, twice: bool) -
 
 def linked(result: Tensor, x: Unbuilt, use: Callable[[Tensor], Tensor], is_linear: bool) -> Tensor:
     """`result`, which is `use(x)`. The gradient of a linear use needs no values."""
-    tape, place = x._memory.tape, place_of(x)
-    held = Held(tape=tape, place=place, recipe=None if is_linear else place.slot.recipe, use=use)
-    tape.held.add(held)
+    tape, recipe = x._memory.tape, x._memory.recipe
+    assert recipe is not None
+    held = Held(tape=tape, place=place_of(x), recipe=None if is_linear else recipe, use=use)
+    tape.held[held] = recipe.source.roots
     return _Detour.apply(result, Anchor.apply(x), held)

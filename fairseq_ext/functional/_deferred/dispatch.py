@@ -16,9 +16,10 @@ from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .expressions import general_rule
 from .operators import tensors_in
 from .recipe import Grid, layout
-from .rules import RULES, Operand
+from .rules import OF_ROWS, RULES, Operand
 from .tape import Memory, Place, Slot
 
 aten = torch.ops.aten
@@ -60,8 +61,10 @@ def place_of(x: Unbuilt) -> Place:
 
 def grid_of(x: Unbuilt) -> Grid | None:
     """None once the logits are built, or for a view that cuts across rows."""
-    recipe = x._memory.slot.recipe
-    return Grid.of(recipe, *place_of(x)[1:]) if recipe else None
+    if (recipe := x._memory.recipe) is None:
+        return None
+    place = place_of(x)[1:]
+    return Grid.of(recipe, *place) or Grid.of_some_classes(recipe, x.dtype, *place)
 
 
 def build(x: Unbuilt, cause: str) -> None:
@@ -116,7 +119,7 @@ def _way_of(func: Any) -> Callable[..., Any] | None:
         return _on_itself
     if name in _FACTORIES and not func._schema.is_mutable:
         return _factory
-    return _record if func in RULES else None
+    return _record if func in RULES or (name and general_rule(func)) else None
 
 
 def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -163,37 +166,62 @@ def _record(func: Any, args: Any, kwargs: dict[str, Any]) -> Unbuilt | None:
         return Operand(grids[id(x)], _on_meta(x), x.device, tracked)  # type: ignore[arg-type]
 
     first, in_place = deferred[0], func._schema.is_mutable
-    slot, tape = first._memory.slot, first._memory.tape
-    covers_slot = first.numel() == slot.size and 0 not in first.stride()
-    if in_place and not (first is args[0] and covers_slot):
+    memory, tape = first._memory, first._memory.tape
+    if in_place and not (first is args[0] and _is_seen_whole(first)):
         return None
-    if (result := RULES[func](*_map(operand, args), **kwargs)) is None:
+    result, kept = None, None
+    is_linear = all(grid and grid.recipe.source.is_linear for grid in grids.values())
+    if func in RULES and (is_linear or func in OF_ROWS):
+        result = RULES[func](*_map(operand, args), **kwargs)
+    if result is None and (rule := general_rule(func)):
+        # Its own graph may hold this memory, which would then hold that graph.
+        if in_place and any(x.requires_grad for x in tensors if id(x) not in grids):
+            return None
+        with torch.overrides.enable_reentrant_dispatch():
+            kept = _map(_copy_of, args)
+            result = rule(*_map(operand, kept), **kwargs)
+    if result is None:
         return None
     for other in deferred:
         tape.join(other._memory.tape)
     if in_place:
-        slot.recipe, out = result.recipe, first
+        memory.recipe, out = result.recipe, first
     else:
-        slot = Slot(result.like.numel(), result.like.dtype, result.recipe)
-        out = first.of(Memory(slot, tape), result.like, first.device)
-    tape.steps.append(_step(func, args, kwargs, None if in_place else place_of(out)))
+        slot = Slot(result.like.numel(), result.like.dtype)
+        out = first.of(Memory(slot, tape, result.recipe), result.like, first.device)
+    place = None if in_place else place_of(out)
+    tape.steps.append(_step(func, kept or _map(_copy_of, args), kwargs, place))
     return out
+
+
+def _is_seen_whole(x: Unbuilt) -> bool:
+    """Of a write. Autograd does not see one to a detached view, though the values do."""
+    recipe = x._memory.recipe
+    covers_slot = x.numel() == x._memory.slot.size and 0 not in x.stride()
+    is_seen = (torch.is_grad_enabled() and x.requires_grad) or not x.is_floating_point()
+    return covers_slot and recipe is not None and (is_seen or not recipe.source.requires_grad)
 
 
 def is_plain(x: Tensor) -> bool:
     return type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided and not x.is_nested
 
 
+def _copy_of(x: Any) -> Any:
+    """The caller may change an index, a mask or an operand before it is used."""
+    if isinstance(x, Unbuilt) or not isinstance(x, Tensor):
+        return x
+    if x.requires_grad and torch.is_grad_enabled():
+        return x.clone()
+    compact = x.detach()[tuple(slice(None if step else 1) for step in x.stride())]
+    return compact.clone().expand(x.shape)
+
+
 def _step(func: Any, args: Any, kwargs: dict[str, Any], out: Place | None) -> Callable[[], None]:
     def keep(x: Any) -> Any:
         if isinstance(x, Unbuilt):
             return place_of(x).read
-        if not isinstance(x, Tensor):
-            return lambda: x
-        # The caller may change an index or a mask before the logits are built.
-        compact = x.detach()[tuple(slice(None if step else 1) for step in x.stride())]
-        copy = compact.clone().expand(x.shape)
-        return lambda: copy
+        value = x.detach() if isinstance(x, Tensor) else x
+        return lambda: value
 
     kept = _map(keep, args)
 

@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .._engine import Projection, check_projection, not_compiled, without_autocast
+from .._engine import Projection, check_projection, not_compiled
 from . import weights
 from .dispatch import is_plain, place_of
 from .guards import guard
-from .normalizer import Held
+from .normalizer import Held, project_back
 from .recipe import Linear, Recipe, Source, layout
 from .rules import DTYPES
 from .tape import Memory, Slot, Tape, settle
@@ -34,25 +34,25 @@ class _Projection(torch.autograd.Function):
         ctx.save_for_backward(features if wanted[2] else None, transposed if wanted[1] else None)
         logits = make()
         tape = logits._memory.tape
-        ctx.tape, ctx.held = weakref.ref(tape), Held()
-        tape.held.add(ctx.held)
+        ctx.tape, ctx.held, ctx.roots = (
+            weakref.ref(tape),
+            Held(),
+            logits._memory.recipe.source.roots,
+        )
+        tape.held[ctx.held] = ctx.roots
         return logits
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         features, transposed = ctx.saved_tensors
         if (tape := ctx.tape()) is not None:
-            tape.whole.release_after(ctx)
+            tape.whole.release_after(ctx, ctx.roots)
         if gradient is None:
             return (None,) * 4
         gradient = gradient.reshape(-1, gradient.shape[-1])
-        with without_autocast(gradient.device):
-            return (
-                None,
-                None if transposed is None else gradient.mm(transposed.T),
-                None if features is None else gradient.T.mm(features).T,
-                gradient.sum(0) if ctx.needs_input_grad[3] else None,
-            )
+        weight = None if transposed is None else transposed.T
+        own, theirs, bias = project_back(gradient, features, weight, ctx.needs_input_grad[1:])
+        return None, own, None if theirs is None else theirs.T, bias
 
 
 @cache
@@ -99,13 +99,14 @@ def _defer(projection: Projection, keep: Any) -> Tensor:
     guard(tape)
 
     def make() -> Tensor:
-        memory = Memory(Slot(like.numel(), dtype, recipe), tape)
+        memory = Memory(Slot(like.numel(), dtype), tape, recipe)
         logits = DeferredLogits.of(memory, like, hidden.device)
-        place = place_of(logits)
+        # With no graph, which might hold a tape that is joined to this one.
+        place, kept, given = place_of(logits), linear.weight, features.detach()
 
         def project() -> None:
-            weights.check_unchanged(linear.weight)
-            operands = (features, linear.weight.T)
+            weights.check_unchanged(kept)
+            operands = (given, kept.T)
             aten = torch.ops.aten
             product = aten.mm(*operands) if bias is None else aten.addmm(bias, *operands)
             place.fill(product.view(place.shape))
@@ -123,10 +124,10 @@ def _defer(projection: Projection, keep: Any) -> Tensor:
 def deferred_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear(hidden, weight, bias)`, whose values are made only if a use needs them all.
 
-    Views, rows, a bias, a factor, a mask of classes and `log_softmax` give such a tensor again.
-    `gather`, `sum`, `mean`, `logsumexp`, `argmax`, `max`, `F.cross_entropy`, `F.nll_loss` and
-    `F.ctc_loss` are answered a tile at a time. Anything else builds the logits, and goes on as
-    PyTorch does. It keeps a copy of its inputs, so they may be changed afterwards.
+    Whatever works on each row alone gives such a tensor again: views, rows, `softmax`, `kl_div`
+    and any pointwise operation. A reduction over the classes, as `gather`, `sum`, `topk` or
+    `F.cross_entropy` is, takes a few rows at a time. Anything else builds the logits, and goes on
+    as PyTorch does. It keeps a copy of its inputs, so they may be changed afterwards.
 
     >>> import torch
     >>> logits = deferred_linear(torch.ones(1, 8), torch.zeros(4, 8))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -19,6 +20,16 @@ from .._engine import (
 )
 
 
+class Inbox:
+    """What the uses of some logits leave for them in one backward pass."""
+
+    def __init__(self) -> None:
+        self.picks: list[_Picks] = []
+        self.reductions: list[Any] = []
+        self.gradient: Tensor | None = None
+        """That of the reductions, once they have been differentiated."""
+
+
 class Held:
     """What a node keeps for the backward pass. `Tape.release_after` empties it."""
 
@@ -34,6 +45,15 @@ class Held:
                 "pass retain_graph=True"
             )
 
+    def inbox(self) -> Inbox:
+        """For each pass, since one that asks for some gradients alone may never empty it."""
+        self.check()
+        if (task := torch._C._current_graph_task_id()) not in self.inboxes:
+            self.inboxes[task] = Inbox()
+            discard = partial(self.inboxes.pop, task, None)
+            torch.autograd.Variable._execution_engine.queue_callback(discard)
+        return self.inboxes[task]
+
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
@@ -48,11 +68,14 @@ class _Picks(NamedTuple):
 
 
 class _SoftmaxAndPicks(SoftmaxObjective):
-    """Cross-entropy's gradient for the `targets`, and then that of the `picks` added."""
+    """Cross-entropy's gradient for the `targets`, with that of the `picks` and `others` added."""
 
     picks: _Picks | None = None
+    others: Tensor | None = None
 
     def _add_picks(self, tile: Tensor, rows: slice) -> None:
+        if self.others is not None:
+            tile[0, :, : self.targets.width] += self.others[rows]
         if self.picks is not None and tile.numel():
             (_, height, columns), own = tile.shape, self.picks.rows - rows.start
             gradients = self.picks.gradients.where((own >= 0) & (own < height), 0)
@@ -70,9 +93,19 @@ class _SoftmaxAndPicks(SoftmaxObjective):
         return stats
 
 
-def _tiles(objective: SoftmaxObjective, projection: Projection, index: Tensor) -> Tiles:
-    job = TileJob(objective, index, dtype=projection.logit_dtype(), summed=False)
-    return Tiles(job, projection)
+def _tiles(objective: Any, projection: Projection, index: Tensor, whole: bool = False) -> Tiles:
+    dtype, rows = projection.logit_dtype(), len(index) if whole else None
+    return Tiles(TileJob(objective, index, dtype=dtype, summed=False, tile_rows=rows), projection)
+
+
+def project_back(gradient: Tensor, features: Any, weight: Any, wanted: Any) -> list[Any]:
+    """From the logits' gradient to those of the features, the weight and the bias."""
+    with without_autocast(gradient.device):
+        return [
+            gradient.mm(weight) if wanted[0] else None,
+            gradient.T.mm(features) if wanted[1] else None,
+            gradient.sum(0) if wanted[2] else None,
+        ]
 
 
 def _with_the_likeliest(first: _Picks, picks: list[_Picks]) -> _Picks:
@@ -97,9 +130,9 @@ class _Sums(torch.autograd.Function):
         objective = _SoftmaxAndPicks(targets)
         # The kernel's check at its first use is to cover these.
         objective.offsets = index.new_full(index.shape, 2**-10, dtype=torch.float32)
-        tiles = _tiles(objective, projection, index)
+        tiles = _tiles(objective, projection, index, held.whole)
         stats = tiles.measure()
-        vars(held).update(projection=projection, objective=objective, stats=stats)
+        vars(held).update(projection=projection, objective=objective, stats=stats, inboxes={})
         ctx.held, held.tiles = held, tiles if any(ctx.needs_input_grad) else None
         ctx.set_materialize_grads(False)
         return stats["sum_exp"][0].log(), stats.pop("shifted_sum")[0].clone()
@@ -107,9 +140,17 @@ class _Sums(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Any, offsets: Any) -> tuple[Tensor | None, ...]:
         held = ctx.held
-        picked, tiles, held.tiles = vars(held).pop("picks", []), held.tiles, None
-        if upstream is None and offsets is None and not picked:
-            return (None,) * 4
+        inbox = vars(held).get("inboxes", {}).get(torch._C._current_graph_task_id()) or Inbox()
+        for reduction in inbox.reductions:
+            reduction.differentiate(inbox.reductions)
+        tiles, others, held.tiles, inbox.gradient = held.tiles, inbox.gradient, None, None
+        if upstream is None and offsets is None and not inbox.picks:
+            if others is None:
+                return (None,) * 4
+            del tiles
+            return None, *project_back(
+                others, *held.projection.tensors[:2], ctx.needs_input_grad[1:]
+            )
         held.check()
         projection, objective, stats = held.projection, held.objective, held.stats
         upstream, offsets = (
@@ -117,9 +158,9 @@ class _Sums(torch.autograd.Function):
         )
         with torch.no_grad(), without_autocast(upstream.device):
             index = torch.arange(len(upstream), device=upstream.device)
-            picks = _with_the_likeliest(_Picks(index, stats["argmax"][0], upstream), picked)
+            picks = _with_the_likeliest(_Picks(index, stats["argmax"][0], upstream), inbox.picks)
             # Where finding them takes no wait, rows with no gradient are not projected again.
-            if upstream.is_cpu and (tiles is None or len(tiles) > 1):
+            if upstream.is_cpu and others is None and (tiles is None or len(tiles) > 1):
                 live = (upstream != 0) | (offsets != 0)
                 live[picks.rows[picks.gradients != 0]] = True
                 if not live.all():
@@ -130,7 +171,10 @@ class _Sums(torch.autograd.Function):
             tiles = tiles or _tiles(objective, projection, index)
             objective.targets = Targets(stats["argmax"][0], projection.width)
             objective.picks, objective.offsets = picks, offsets.contiguous()
-            return None, *tiles.differentiate(ctx.needs_input_grad[1:], stats, upstream)[1]
+            objective.others = others
+            gradients = tiles.differentiate(ctx.needs_input_grad[1:], stats, upstream)[1]
+            objective.others = None
+            return None, *gradients
 
 
 class _Pick(torch.autograd.Function):
@@ -147,21 +191,29 @@ class _Pick(torch.autograd.Function):
     def backward(ctx: Any, gradients: Tensor | None) -> tuple[None, ...]:
         if gradients is not None:
             rows, classes = ctx.saved_tensors
-            vars(ctx.held).setdefault("picks", []).append(_Picks(rows, classes, gradients))
+            ctx.held.inbox().picks.append(_Picks(rows, classes, gradients))
         return (None,) * 5
 
 
 class Normalizer:
     """For each row: `maximum`, `argmax`, and of the logits less that, `log_sum` and `total`."""
 
-    def __init__(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        self.held = Held()
+    def __init__(self, features: Tensor, weight: Tensor, bias: Tensor | None, whole: bool) -> None:
+        self.held = Held(whole=whole)
         self.log_sum, self.total = _Sums.apply(self.held, features, weight, bias)
         self.maximum, self.argmax = self.held.stats["max_logit"][0], self.held.stats["argmax"][0]
 
     @property
     def awaits_backward(self) -> bool:
         return self.log_sum.requires_grad and hasattr(self.held, "stats")
+
+    def logits(self) -> Tensor:
+        """All of them, as the one tile that the backward pass then takes."""
+        held = self.held
+        if held.tiles is None or len(held.tiles) > 1:
+            index, held.tiles = torch.arange(len(self.total), device=self.total.device), None
+            held.tiles = _tiles(held.objective, held.projection, index, whole=True)
+        return held.tiles.only_tile()
 
     def pick(self, rows: Tensor, classes: Tensor, logits: Tensor) -> Tensor:
         """Give those `logits`, which were computed apart, their gradient.

@@ -16,7 +16,8 @@ aten = torch.ops.aten
 _MODULES = (None, "torch", "torch._tensor", "torch.functional", "torch._C._nn", "torch._C._special")
 # Methods that the dispatcher knows by another name, or that only look at the shape.
 _METHODS = {"float", "double", "half", "bfloat16", "cpu", "cuda", "type", "new", "new_tensor"}
-_METHODS |= {"nelement", "ndimension", "__len__", "__radd__", "__rmul__", "__rmatmul__"}
+_METHODS |= {"nelement", "ndimension", "__len__", "__rmatmul__", "bool", "int", "long"}
+_METHODS |= {f"__r{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow")}
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _WRITES = {"__setitem__", *(f"__i{name}__" for name in _ARITHMETIC)}
 

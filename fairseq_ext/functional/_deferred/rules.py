@@ -1,7 +1,7 @@
-"""The operations that give logits again, and what each does to the recipe.
+"""The operations that give a projection again, so that its logits need not be kept.
 
 A rule takes the arguments that the dispatcher gives, with an `Operand` for each deferred tensor.
-It returns None where it does not apply, and the logits are then built.
+It returns None where it does not apply, and the general rule is then tried.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from .._engine import accumulation_dtype
+from .program import Formula
 from .recipe import Grid, Linear, Recipe, Source, layout
 
 aten = torch.ops.aten
@@ -79,7 +80,9 @@ def _log_softmax(x: Operand, dim: int, half_to_float: bool) -> Result | None:
 
 def saves_by_narrowing(recipe: Recipe, count: int) -> bool:
     """Rows that share a normaliser, or are about to, stay together."""
-    return not (recipe.normalized or recipe.source.is_measured) and count < recipe.source.count
+    source = recipe.source
+    is_shared = recipe.normalized or source.is_measured or not source.is_linear
+    return not is_shared and count < source.count
 
 
 def narrowed(recipe: Recipe, index: Tensor) -> Recipe:
@@ -91,7 +94,7 @@ def narrowed(recipe: Recipe, index: Tensor) -> Recipe:
     def make() -> Linear:
         return source.linear._replace(features=source.linear.features.index_select(0, index))
 
-    return Recipe(Source(len(index), make, source.origin, source.gain), recipe.width)
+    return Recipe(Source(len(index), make, source.origin, source.roots, source.gain), recipe.width)
 
 
 def _chosen(x: Operand, index: Tensor) -> Result:
@@ -101,6 +104,8 @@ def _chosen(x: Operand, index: Tensor) -> Result:
 
 def _index(x: Operand, indices: Sequence[Tensor | None]) -> Result | None:
     masks = (torch.bool, torch.uint8)
+    if any(isinstance(i, Operand) for i in indices):
+        return None
     axes = sum(i.dim() if i is not None and i.dtype in masks else 1 for i in indices)
     if not x.classes_last or axes >= x.like.dim():
         return None
@@ -108,7 +113,9 @@ def _index(x: Operand, indices: Sequence[Tensor | None]) -> Result | None:
 
 
 def _index_select(x: Operand, dim: int, index: Tensor) -> Result | None:
-    if not x.classes_last or (dim := dim % x.like.dim()) == x.grid.axis:
+    if isinstance(index, Operand) or not x.classes_last:
+        return None
+    if (dim := dim % x.like.dim()) == x.grid.axis:
         return None
     return _chosen(x, x.grid.in_source(x.device).index_select(dim, index))
 
@@ -152,7 +159,8 @@ def _join(join: Any, parts: Sequence[Any], dim: int = 0) -> Result | None:
     def make() -> Linear:
         return sources[0].linear._replace(features=torch.cat([s.linear.features for s in sources]))
 
-    whole = Source(sum(s.count for s in sources), make, recipe.source.origin)
+    roots = frozenset().union(*(s.roots for s in sources))
+    whole = Source(sum(s.count for s in sources), make, recipe.source.origin, roots)
     recipe = replace(recipe, source=whole if len(sources) > 1 else recipe.source)
     return _chosen(x._replace(grid=x.grid._replace(recipe=recipe)), index)
 
@@ -177,6 +185,7 @@ def _changed(
     in_place: bool,
     origin: tuple[Any, ...],
     gain: float = 1.0,
+    formula: Formula | None = None,
 ) -> Any:
     """`other` takes part in each class's logit alike in all rows. `origin` says how."""
     if not isinstance(x, Operand) or x.grid.recipe.normalized or not _per_class(x, other):
@@ -191,11 +200,10 @@ def _changed(
     if not 1 / _MOST_FP16_GAIN <= gain <= _MOST_FP16_GAIN:
         return None
     origin = (*recipe.source.origin, *origin, learns, x.tracked)
-    recipe = replace(recipe, source=Source(recipe.source.count, make, origin, gain))
+    roots = recipe.source.roots if x.tracked else frozenset()
+    recipe = replace(recipe, source=Source(recipe.source.count, make, origin, roots, gain, formula))
     if in_place:
-        # Autograd does not see a write to a detached view, though the values do.
-        is_seen = x.tracked or not x.grid.recipe.source.linear.needs_gradient
-        return Result(recipe, x.like) if is_seen else None
+        return Result(recipe, x.like)
     dtype = torch.result_type(x.like, other)
     return _laid_out(x, layout(x.like, dtype=dtype), recipe)
 
@@ -245,7 +253,11 @@ def _scale(apply: Any, in_place: bool, x: Any, other: Any) -> Result | None:
         bias = None if linear.bias is None else apply(_wide_bias(linear), _flat(other))
         return Linear(features, linear.weight, bias)
 
-    return _changed(x, other, change, in_place, (apply, other), gain)
+    # An expression at a temperature shares the logits that the cross-entropy has at none.
+    whole = x.grid.recipe.part(range(x.grid.recipe.source.count), x.like.dtype, x.tracked)
+    is_short = not isinstance(other, Tensor) and len(x.grid.recipe.source.origin) < 32
+    formula = Formula(apply, whole, other) if is_short else None
+    return _changed(x, other, change, in_place, (apply, other), gain, formula)
 
 
 def _masked_fill(in_place: bool, x: Any, mask: Any, value: Any) -> Result | None:
@@ -277,6 +289,8 @@ _CHANGES: dict[str, Any] = {
     "div": partial(_scale, torch.div),
     "masked_fill": _masked_fill,
 }
+OF_ROWS = (aten.index.Tensor, aten.index_select.default)
+"""These serve an expression too."""
 RULES: dict[Any, Callable[..., Result | None]] = {
     aten.clone.default: _copy,
     aten._to_copy.default: _copy,

@@ -48,11 +48,11 @@ class _OnDemand(torch.autograd.Function):
 def _use(
     over: str, x: Logits, target: Tensor, epsilon: float, ignore_index: int
 ) -> tuple[Tensor, Tensor] | None:
-    weight, grid = x.source.linear.weight, x.grid
+    grid = x.grid
     target = target.squeeze(-1) if target.dim() == x.ndim else target
     fits = grid.recipe.normalized and x.is_axis(-1) and is_index(target, grid.shape, x)
     # The engine waits for a device, and one tile is kept for the backward pass anyway.
-    if not fits or x.source.is_measured or is_one_tile(grid.size, weight):
+    if not fits or not x.source.is_alone or is_one_tile(grid.size, x.source.linear.weight):
         return None
 
     def score(features: Tensor, weight: Tensor, bias: Any, epsilon: float) -> Any:
@@ -69,7 +69,7 @@ def _use(
 
     linear = grid.linear()
     out, held = score(*linear, epsilon), Held(function=partial(score, epsilon=0.0))
-    x.tape.held.add(held)
+    x.hold(held)
     nll = _OnDemand.apply(held, out.nll, *linear)
     dtype = x.widens(torch.sum)
     return out.loss.to(dtype), nll.to(dtype)

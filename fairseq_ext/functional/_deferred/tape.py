@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from threading import get_ident
 from types import FrameType
 from typing import Any, NamedTuple
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -29,7 +29,6 @@ class Slot:
 
     size: int
     dtype: torch.dtype
-    recipe: Recipe | None
     value: Tensor | None = None
 
 
@@ -55,10 +54,13 @@ class Place(NamedTuple):
 
 
 class Memory:
-    """What a tensor and its views share. It lives as long as one of them does."""
+    """What a tensor and its views share. It lives as long as one of them does.
 
-    def __init__(self, slot: Slot, tape: Tape) -> None:
-        self.slot, self._tape = slot, tape
+    The tape must not hold the recipe, whose operands' graphs may hold the tape.
+    """
+
+    def __init__(self, slot: Slot, tape: Tape, recipe: Recipe | None) -> None:
+        self.slot, self._tape, self.recipe = slot, tape, recipe
         tape.memories.add(self)
 
     @property
@@ -67,11 +69,11 @@ class Memory:
 
     def leave_tape(self) -> None:
         """Take its own values, so that it no longer holds the features and the weight."""
-        size, dtype, recipe = self.slot.size, self.slot.dtype, self.slot.recipe
-        assert recipe is not None
+        assert self.recipe is not None
+        with below_autograd(self.tape.weights[0].device):
+            self.slot = Slot(self.slot.size, self.slot.dtype, self.recipe.values(self.slot.dtype))
         self.tape.memories.discard(self)
-        with below_autograd(recipe.source.linear.weight.device):
-            self.slot, self._tape = Slot(size, dtype, None, recipe.values(dtype)), Tape([], 0)
+        self._tape, self.recipe = Tape([], 0), None
 
 
 @contextmanager
@@ -90,8 +92,8 @@ class Tape:
         self.steps: deque[Callable[[], None]] = deque()
         self.weights, self.size = weights, size
         self.memories: WeakSet[Memory] = WeakSet()
-        self.held: WeakSet[Held] = WeakSet()
-        """What the graph's nodes keep for a backward pass that has not run."""
+        self.held: WeakKeyDictionary[Held, frozenset[object]] = WeakKeyDictionary()
+        """What the graph's nodes keep for a backward pass that has not run, and their roots."""
         self.on_build: list[Callable[[str, FrameType, bool], None]] = []
         """Each is told the cause, where it ran, and whether a use had been answered before."""
         self.answered = False
@@ -134,16 +136,20 @@ class Tape:
                 self.steps.popleft()
         self.weights = []
         for memory in self.memories:
-            memory.slot.recipe = None
+            memory.recipe = None
         for held in self.held:
             held.tiles = None
 
-    def release_after(self, ctx: Any) -> None:
-        """Once the backward pass has run, the graph holds nothing, even where it did not pass."""
+    def release_after(self, ctx: Any, roots: frozenset[object]) -> None:
+        """Once the backward pass has run, the graph holds nothing, even where it did not pass.
+
+        A graph with other roots, as a second model's is, may yet have a pass of its own.
+        """
 
         def release() -> None:
-            while self.held:
-                vars(self.held.pop()).clear()
+            for held in [held for held, own in self.held.items() if own & roots]:
+                del self.held[held]
+                vars(held).clear()
 
         if self.held and is_last_backward(ctx):
             torch.autograd.Variable._execution_engine.queue_callback(release)

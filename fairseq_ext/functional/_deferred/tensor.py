@@ -20,6 +20,7 @@ from .dispatch import Unbuilt, build, grid_of, on_plain
 from .operators import is_operator, name_of, tensors_in
 from .recipe import Grid, layout
 from .rules import narrowed, same_map, saves_by_narrowing
+from .spellings import SPELLINGS
 from .uses import LINEAR, USES, Logits
 from .weights import check_unchanged
 
@@ -31,6 +32,7 @@ _METADATA |= {_T.__len__, _T._backward_hooks.__set__}
 # These want the logits' own gradient, which a known use would never make.
 _WATCH = {_T.register_hook, _T.retain_grad, _T.grad_fn.__get__, torch.autograd.grad}
 _WATCH |= {_T.backward, torch.autograd.backward}
+_ALIASES = {"input": "input", "axis": "dim", "keepdims": "keepdim"}
 
 
 class DeferredLogits(Unbuilt):
@@ -50,6 +52,10 @@ class DeferredLogits(Unbuilt):
 
 def is_deferred(x: Any) -> TypeGuard[DeferredLogits]:
     return isinstance(x, DeferredLogits)
+
+
+def _is_unbuilt(x: Any) -> bool:
+    return isinstance(x, DeferredLogits) and x._memory.recipe is not None
 
 
 def built(x: Any, cause: str) -> Any:
@@ -93,6 +99,12 @@ def _follows_recipe(x: DeferredLogits) -> bool:
 
 @not_compiled
 def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not kwargs.keys().isdisjoint(_ALIASES) and (func in USES or func in SPELLINGS):
+        kwargs = {_ALIASES.get(key, key): value for key, value in kwargs.items()}
+        args = (kwargs.pop("input"), *args) if "input" in kwargs else args
+    is_spelled = func in SPELLINGS and any(map(_is_unbuilt, args))
+    if is_spelled and (result := SPELLINGS[func](*args, **kwargs)) is not None:
+        return result
     with torch._C.DisableTorchFunctionSubclass():
         if func in _METADATA:
             return func(*args, **kwargs)
@@ -123,7 +135,7 @@ def _operate(func: Any, args: Any, kwargs: dict[str, Any], deferred: list[Any]) 
     written = args[:1] if func is _T.__setitem__ else ()
     for x in filter(is_deferred, tensors_in((*result, *written)) if known else ()):
         x._node = _node_of(x)
-        if recipe := x._memory.slot.recipe:
+        if (recipe := x._memory.recipe) and recipe.source.is_linear:
             _ = recipe.source.linear  # now, before anything that it is made of changes
     return result[0]
 
@@ -203,8 +215,9 @@ def _answer(func: Any, use: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return None
     if not (_takes(use, len(args), tuple(kwargs)) and grid.size):
         return None
-    check_unchanged(grid.recipe.source.linear.weight)
     device, tape, args = x.device, x._memory.tape, args[1:]
+    for weight in tape.weights:
+        check_unchanged(weight)
     tracked, autocast = torch.is_grad_enabled() and x.requires_grad, autocast_dtype(device)
     as_now = partial(torch.autocast, device.type, autocast) if autocast else nullcontext
 
@@ -220,10 +233,10 @@ def _answer(func: Any, use: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     grid, result = _own_grid(x, grid), None
     # What the engine refuses, as a label that is the blank, is for torch to judge.
     with torch.set_grad_enabled(tracked), without_autocast(device), suppress(ValueError):
-        result = use(Logits(grid, x.dtype, widens, tape), *args, **kwargs)
-    source = grid.recipe.source
-    if source.is_measured and source.normalizer.awaits_backward:
-        tape.held.add(source.normalizer.held)
+        result = use(Logits(grid, x.dtype, device, widens, tape), *args, **kwargs)
+    for source in grid.recipe.source.with_operands():
+        if source.is_measured and source.normalizer.awaits_backward:
+            tape.held[source.normalizer.held] = source.roots
     if result is None:
         return None
     tape.answered = True
@@ -242,7 +255,9 @@ def _answer(func: Any, use: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _whole_rows(x: Any, normalized: bool) -> Grid | None:
     grid = grid_of(x) if is_deferred(x) and _follows_recipe(x) else None
-    if grid is None or grid.axis != x.dim() - 1 or (normalized and not grid.recipe.normalized):
+    if grid is None or not grid.recipe.source.is_linear or grid.axis != x.dim() - 1:
+        return None
+    if normalized and not grid.recipe.normalized:
         return None
     if autocast_dtype(x.device) not in (None, grid.recipe.source.linear.weight.dtype):
         build(x, "a change of autocast")

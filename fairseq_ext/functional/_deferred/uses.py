@@ -7,6 +7,7 @@ does not apply, and the logits are then built.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,13 +18,19 @@ from torch.nn._reduction import legacy_get_string
 from .._cross_entropy import linear_cross_entropy
 from .._ctc import linear_ctc_loss
 from .._engine import accumulation_dtype
-from .recipe import Grid, Source
+from .normalizer import Held
+from .program import Formula, Part, Program
+from .recipe import Grid, Source, applied
+from .reductions import can_pick, picked, reduced
 from .tape import Tape
+
+_EXTREMES = (torch.amax, torch.amin)
 
 
 class Logits(NamedTuple):
     grid: Grid
     dtype: torch.dtype
+    device: torch.device
     widens: Callable[[Any], torch.dtype]
     """The dtype that the caller's autocast gives a reduction such as `torch.sum`."""
     tape: Tape
@@ -47,69 +54,134 @@ class Logits(NamedTuple):
     def kept(self, values: Tensor, keepdim: bool) -> Tensor:
         return values.unsqueeze(self.grid.axis) if keepdim else values
 
+    def hold(self, held: Held) -> None:
+        self.tape.held[held] = self.source.roots
+
+    def part(self, normalized: bool = False) -> Part:
+        part = self.grid.part(self.dtype, True, self.device)
+        if not normalized or self.grid.recipe.normalized:
+            return part
+        wide = accumulation_dtype(self.dtype)
+        return applied(Formula(torch.log_softmax, part, -1, dtype=wide), self.grid.size, wide)
+
+    def reduce(self, formula: Formula, values: Tensor | None = None) -> Tensor:
+        values = reduced(formula, self.grid.size, self.hold, values)
+        return values.view(self.grid.shape + values.shape[1:])
+
+    def gathering(self, classes: Tensor, normalized: bool = False) -> Formula:
+        index = Part(classes.reshape(self.grid.size, -1), range(self.grid.size), classes.dtype)
+        return Formula(torch.gather, self.part(normalized), -1, index)
+
     def pick(self, classes: Tensor, normalized: bool) -> Tensor:
-        """`[..., K]`, in at least fp32."""
-        features, weight, bias = self.source.linear
-        wide, shape = accumulation_dtype(weight.dtype), classes.shape
-        rows = self.grid.in_source(weight.device)[..., None].expand(shape).flatten()
-        classes, normalizer = classes.flatten(), self.source.normalizer
-        with torch.no_grad():
-            chosen = weight.index_select(0, classes).view(*shape, weight.shape[1]).to(wide)
-            logits = chosen.mul_(self.grid.select(features)[..., None, :]).sum(-1).flatten()
-            logits = logits if bias is None else logits.add_(bias[classes])
-        logits = normalizer.pick(rows, classes, logits)
-        if normalized:
-            logits = logits - normalizer.maximum[rows] - normalizer.log_sum.index_select(0, rows)
-        return logits.view(shape)
+        """`[..., K]`."""
+        flat, count = classes.reshape(self.grid.size, -1), classes.shape[-1]
+        if self.source.is_linear and count <= self.source.most_picks:
+            rows = self.grid.in_source(self.device).flatten()
+            return self.source.pick(rows, flat, normalized).view(classes.shape)
+        if not can_pick(part := self.part(normalized), count):
+            return self.reduce(self.gathering(classes, normalized))
+        return picked(part, torch.arange(len(flat), device=self.device), flat).view(classes.shape)
 
     def total(self, normalized: bool) -> Tensor:
         """Over the classes, in at least fp32."""
+        if not self.source.is_linear:
+            wide = accumulation_dtype(self.dtype)
+            return self.reduce(Formula(torch.sum, self.part(normalized), -1, dtype=wide))
         linear, normalizer = self.source.linear, self.source.normalizer
         shift = -normalizer.log_sum if normalized else normalizer.maximum
         total = normalizer.total.add(shift, alpha=len(linear.weight))
-        if (rounded := linear.rounded_bias) is not linear.bias:
-            total = total + (linear.bias - rounded).nan_to_num().sum().detach()  # type: ignore[operator]
+        if (rest := linear.rest_of_bias) is not None:
+            total = total + rest.sum()
         return self.grid.select(total)
 
 
 def is_index(index: Any, shape: Any, x: Logits) -> bool:
     plain = type(index) is Tensor and index.dtype == torch.long and index.shape == shape
-    return plain and index.device == x.source.linear.weight.device
+    return plain and index.device == x.device
 
 
 def _gather(x: Logits, dim: int, index: Tensor) -> Tensor | None:
-    if not x.is_axis(dim) or index.dim() != x.ndim:
+    if not x.is_axis(dim) or index.dim() != x.ndim or not index.numel():
         return None
-    classes, (width, size) = index.movedim(dim, -1), x.source.linear.weight.shape
-    # Many rows of the weight for each position would take more room than its logits.
-    few = classes.shape[-1] <= max(1, width // size // 2)
-    if not (few and is_index(classes, (*x.grid.shape, classes.shape[-1]), x)):
+    classes = index.movedim(dim, -1)
+    if not is_index(classes, (*x.grid.shape, classes.shape[-1]), x):
         return None
     return x.pick(classes, x.grid.recipe.normalized).movedim(-1, dim).to(x.dtype)
 
 
-def _reduction(function: Any) -> Callable[..., Tensor | None]:
-    def reduce(x: Logits, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-        if not (x.is_axis(dim) or (dim is None and not keepdim)):
-            return None
-        total = x.total(x.grid.recipe.normalized)
-        total = total / x.grid.recipe.width if function is torch.mean else total
-        total = function(total) if dim is None else x.kept(total, keepdim)
-        return total.to(dtype or x.widens(function))
-
-    return reduce
+def _of_each_row(function: Any, x: Logits) -> Tensor:
+    normalized, is_real = x.grid.recipe.normalized, x.dtype.is_floating_point
+    if function in (torch.sum, torch.mean) and is_real:
+        total = x.total(normalized)
+        return total / x.grid.recipe.width if function is torch.mean else total
+    if function is torch.logsumexp and x.source.is_linear and not normalized:
+        return x.grid.select(x.source.normalizer.maximum + x.source.normalizer.log_sum)
+    return x.reduce(Formula(function, x.part(), -1, exact=function in _EXTREMES))
 
 
-def _logsumexp(x: Logits, dim: Any, keepdim: bool = False) -> Tensor | None:
-    if not x.is_axis(dim) or x.grid.recipe.normalized:
+def _fold(
+    function: Any, x: Logits, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Any:
+    """A reduction that can take the classes first, and any other axes after them."""
+    axes = [] if dim is None else list(dim) if isinstance(dim, tuple | list) else [dim]
+    if (dim is not None and not any(map(x.is_axis, axes))) or (dim is None and keepdim):
         return None
-    normalizer = x.source.normalizer
-    values = x.grid.select(normalizer.maximum + normalizer.log_sum)
-    return x.kept(values, keepdim).to(x.widens(lambda small: small.logsumexp(0)))
+    # A tie would share its gradient otherwise.
+    if function in _EXTREMES and len(axes) != 1 and torch.is_grad_enabled():
+        return None
+    if dtype and not (dtype.is_floating_point and x.dtype.is_floating_point):
+        return None
+    values = _of_each_row(function, x)
+    if len(axes) == 1:
+        values = x.kept(values, keepdim)
+    else:
+        values = function(x.kept(values, True), axes or list(range(x.ndim)), keepdim)
+    if not values.is_floating_point():
+        return values
+    return values.to(dtype or x.widens(lambda small: function(small, 0)))
+
+
+def _ranked(function: Any, x: Logits, *args: Any) -> tuple[Tensor, Tensor]:
+    """The values and the classes. The gradient goes to those very classes, whatever the ties."""
+    with torch.no_grad():
+        formula = Formula(function, x.part(), *args, exact=True)
+        values, classes = Program([formula], x.grid.size).evaluate()
+    values = x.reduce(x.gathering(classes), values.view(x.grid.size, -1))
+    return values, classes.view(values.shape)
+
+
+def _extreme(name: str, x: Logits, dim: Any = None, keepdim: bool = False) -> Any:
+    if dim is None:
+        return _fold(getattr(torch, f"a{name}"), x, None, keepdim)
+    if not x.is_axis(dim):
+        return None
+    if name == "max" and x.source.is_linear:
+        classes = x.grid.select(x.source.normalizer.argmax)[..., None]
+        found = x.pick(classes, x.grid.recipe.normalized).to(x.dtype), classes
+    else:
+        found = _ranked(getattr(torch, name), x, -1)
+    return getattr(torch.return_types, name)([x.kept(y.squeeze(-1), keepdim) for y in found])
+
+
+def _place_of_extreme(name: str, x: Logits, dim: Any = None, keepdim: bool = False) -> Any:
+    if not x.is_axis(dim):
+        return None
+    if name == "argmax" and x.source.is_linear:
+        return x.kept(x.grid.select(x.source.normalizer.argmax), keepdim)
+    return x.kept(x.reduce(Formula(getattr(torch, name), x.part(), -1, exact=True)), keepdim)
+
+
+def _topk(x: Logits, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    if not (x.is_axis(dim) and k):
+        return None
+    found = _ranked(torch.topk, x, k, -1, largest, sorted)
+    return torch.return_types.topk([y.movedim(-1, dim) for y in found])
 
 
 def _matmul(x: Logits, other: Tensor) -> Tensor | None:
     """A weighted sum over the classes, as smoothing towards their frequencies takes."""
+    if not x.source.is_linear:
+        return None
     (features, weight, bias), dtype = x.source.linear, x.widens(lambda small: small @ small)
     fits = type(other) is Tensor and other.shape in ((len(weight),), (len(weight), 1))
     if not (fits and x.is_axis(-1) and other.dtype == x.dtype) or other.requires_grad:
@@ -123,17 +195,6 @@ def _matmul(x: Logits, other: Tensor) -> Tensor | None:
     return x.kept(x.grid.select(total), other.dim() == 2).to(dtype)
 
 
-def _argmax(x: Logits, dim: Any = None, keepdim: bool = False) -> Tensor | None:
-    return x.kept(x.grid.select(x.source.normalizer.argmax), keepdim) if x.is_axis(dim) else None
-
-
-def _max(x: Logits, dim: Any = None, keepdim: bool = False) -> Any:
-    if (classes := _argmax(x, dim)) is None:
-        return None
-    values = x.pick(classes[..., None], x.grid.recipe.normalized).squeeze(-1).to(x.dtype)
-    return torch.return_types.max((x.kept(values, keepdim), x.kept(classes, keepdim)))
-
-
 def _loss(
     x: Logits,
     target: Tensor,
@@ -144,13 +205,14 @@ def _loss(
     normalized: bool,
 ) -> Tensor | None:
     fits = x.grid.axis == min(1, x.ndim - 1) and is_index(target, x.grid.shape, x)
+    fits = fits and x.dtype.is_floating_point
     if not fits or reduction not in ("none", "mean", "sum") or (smoothing and weight is not None):
         return None
     dtype = x.widens(lambda small: F.nll_loss(small, target.new_zeros(())))
     live = target != ignore_index
     shares = live if weight is None else weight[target.where(live, 0)] * live
     # The engine saves a product by knowing the gradient early, but would wait for a device.
-    if normalized and reduction != "none" and target.is_cpu and not x.source.is_measured:
+    if normalized and reduction != "none" and target.is_cpu and x.source.is_alone:
         features, matrix, bias = x.grid.linear()
         losses = linear_cross_entropy(
             features,
@@ -228,19 +290,20 @@ def _ctc_loss(
     )
 
 
+_FOLDS = ("sum", "mean", "logsumexp", "amax", "amin", "any", "all")
 _METHODS: dict[str, Any] = {
     "gather": _gather,
-    "sum": _reduction(torch.sum),
-    "mean": _reduction(torch.mean),
-    "logsumexp": _logsumexp,
     "matmul": _matmul,
-    "argmax": _argmax,
-    "max": _max,
+    "topk": _topk,
+    **{x: partial(_fold, getattr(torch, x)) for x in _FOLDS},
+    **{x: partial(_extreme, x) for x in ("max", "min")},
+    **{x: partial(_place_of_extreme, x) for x in ("argmax", "argmin")},
 }
 LINEAR = (_gather, _METHODS["sum"], _METHODS["mean"], _matmul, _nll_loss)
 """The uses whose gradient does not depend on the logits' values."""
 USES: dict[Any, Callable[..., Any]] = {
     **{getattr(owner, name): use for name, use in _METHODS.items() for owner in (torch, Tensor)},
+    torch.special.logsumexp: _METHODS["logsumexp"],
     Tensor.__matmul__: _matmul,
     F.cross_entropy: _cross_entropy,
     F.nll_loss: _nll_loss,

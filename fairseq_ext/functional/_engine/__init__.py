@@ -3,10 +3,19 @@
 # ruff: noqa: F401
 from .autograd import is_last_backward, tiled_loss, without_autocast
 from .backends import BACKENDS, triton_obstacle
+from .blocks import Block, run_block
 from .checks import check_choice, check_projection, check_range, checked_weights
 from .compiler import not_compiled
 from .log_probs import score_log_probs
-from .objective import Objective, Stats, accumulation_dtype, row_maximum, select_rows, sum_exp_of
+from .objective import (
+    Objective,
+    Stats,
+    accumulation_dtype,
+    block_spans,
+    row_maximum,
+    select_rows,
+    sum_exp_of,
+)
 from .positions import REDUCTIONS, Options, Positions, localise, locate
 from .projection import LOG_PROBS, LogitBounds, LogProbs, Projection, autocast_dtype, projection_of
 from .row_losses import RowObjective

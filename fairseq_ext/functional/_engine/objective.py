@@ -31,6 +31,15 @@ def spans(length: int, step: int) -> Iterator[slice]:
         yield slice(start, min(start + step, length))
 
 
+def block_spans(views: int, height: int, columns: int, device: torch.device) -> list[slice]:
+    if device.type == "cpu":
+        # Views with teachers make so many calls per block that a taller one pays.
+        step = max(2, _CPU_BLOCK_ELEMENTS // (views * columns)) * (2 if views > 2 else 1)
+    else:
+        step = max(1, _GPU_BLOCK_ELEMENTS // (views * columns), -(-height // _MOST_GPU_BLOCKS))
+    return list(spans(height, step))
+
+
 def select_rows(stats: Stats | None, rows: slice | Tensor) -> Stats | None:
     return None if stats is None else {name: value[..., rows] for name, value in stats.items()}
 
@@ -117,11 +126,7 @@ class Objective(ABC):
     ) -> Stats:
         """`process` for a whole tile."""
         views, height, columns = tile.shape
-        if tile.device.type == "cpu":
-            # Views with teachers make so many calls per block that a taller one pays.
-            step = max(2, _CPU_BLOCK_ELEMENTS // (views * columns)) * (2 if views > 2 else 1)
-        else:
-            step = max(1, _GPU_BLOCK_ELEMENTS // (views * columns), -(-height // _MOST_GPU_BLOCKS))
+        blocks = block_spans(views, height, columns, tile.device)
         parts = (
             self.process(
                 tile[:, span],
@@ -129,14 +134,14 @@ class Objective(ABC):
                 select_rows(saved_stats, span),
                 None if upstream is None else upstream[span],
             )
-            for span in spans(height, step)
+            for span in blocks
         )
         if tile.device.type != "cpu":
-            blocks = list(parts)
-            return saved_stats or join_rows(blocks)
+            measured = list(parts)
+            return saved_stats or join_rows(measured)
         # Small results that outlived their block would break up the heap for its temporaries.
         stats: Stats = {}
-        for span, part in zip(spans(height, step), parts, strict=True):
+        for span, part in zip(blocks, parts, strict=True):
             for name, value in part.items():
                 if name not in stats:
                     stats[name] = value.new_empty((*value.shape[:-1], height))

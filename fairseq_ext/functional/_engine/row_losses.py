@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -12,9 +11,10 @@ from torch.utils._pytree import tree_map_only
 
 from .._host import to_device
 from .backends import choose_backend
+from .blocks import Block, run_block
 from .objective import Objective, Stats, accumulation_dtype
 from .positions import Options, Positions
-from .row_probe import compares_rows, note_passed, rows_to_try
+from .row_probe import compares_rows, note_passed, origin_of, rows_to_try
 from .rows import RowFunction, RowLoss, Rows
 from .softmax import SoftmaxObjective
 
@@ -55,11 +55,18 @@ def _visited(positions: Positions, values: Tensor) -> Tensor:
     return to_device(rows, positions.index.device)[positions.index]
 
 
+@dataclass(frozen=True)
+class _Given:
+    """Stands for a tensor with a row for each position, by its place among those."""
+
+    place: int
+
+
 class RowObjective(Objective):
     """Adds row losses to what `softmax` gives, which keeps its kernels.
 
-    Statistics, beside that one's: `row_losses`, and with a `token_loss`, `token_losses` for each
-    scored view. `share` is the weight of those, and `softmax` then gives its own none.
+    Statistics, beside that one's: `own_losses` has the row losses, and then any `token_loss` of
+    each scored view. `share` is the weight of those, and `softmax` then gives its own none.
     """
 
     def __init__(
@@ -73,17 +80,30 @@ class RowObjective(Objective):
     ) -> None:
         if positions.shard is not None:
             raise ValueError("token_loss and row_losses do not work with a sharded vocabulary")
-        self._softmax, self._targets, self._has_target = softmax, positions.targets, has_target
-        self._row_losses = [
-            replace(loss, inputs=tree_map_only(Tensor, partial(_visited, positions), loss.inputs))
-            for loss in options.row_losses
-        ]
+        self._softmax, self._targets, self._row_losses = (
+            softmax,
+            positions.targets,
+            options.row_losses,
+        )
         self._token_loss, self._share, self._backend = options.token_loss, share, options.backend
+        self._tensors: list[Tensor] = []
+
+        def given(values: Tensor) -> _Given:
+            self._tensors.append(values)
+            return _Given(len(self._tensors) - 1)
+
+        inputs = [loss.inputs for loss in self._row_losses]
+        inputs = tree_map_only(Tensor, partial(_visited, positions), inputs)
+        target = self._targets.columns if has_target else None
+        self._given = tree_map_only(Tensor, given, (target, self._targets.live, inputs))
+        functions = [self._token_loss, *(loss.function for loss in self._row_losses)]
+        self._kind = tuple(origin_of(getattr(x, "stands_for", x)) for x in functions)
 
     def refuse_what_tiles_would_get_wrong(self, dtype: torch.dtype) -> None:
         """By trial calls of each function."""
-        own = [RowLoss(self._token_loss)] if self._token_loss else []
-        for loss in [*own, *self._row_losses]:
+        own = [(RowLoss(self._token_loss), None)] if self._token_loss else []
+        for loss, inputs in [*own, *zip(self._row_losses, self._given[2], strict=True)]:
+            loss = replace(loss, inputs=inputs)
             try:
                 self._try_one_row(loss, dtype)
             except (RuntimeError, IndexError):
@@ -92,9 +112,11 @@ class RowObjective(Objective):
             self._refuse_if_it_compares(loss, dtype)
 
     def _call(self, loss: RowLoss, logits: Tensor, rows: slice | Tensor) -> Tensor:
-        views, teachers = logits[: self._softmax.views].unbind(), logits[self._softmax.views :]
-        given = self._rows(views, teachers, rows, loss.inputs)
-        return _losses(loss.function, given, logits.shape[1])
+        planes, views = logits.unbind(), self._softmax.views
+        given = tree_map_only(
+            _Given, lambda x: self._tensors[x.place][rows], (self._given[0], loss.inputs)
+        )
+        return _losses(loss.function, Rows(planes[:views], planes[views:], *given), logits.shape[1])
 
     def _try_one_row(self, loss: RowLoss, dtype: torch.dtype) -> None:
         classes, softmax = self._targets.classes[:1], self._softmax
@@ -134,12 +156,6 @@ class RowObjective(Objective):
                 )
         note_passed(function, count)
 
-    def _rows(
-        self, views: Sequence[Tensor], teachers: Tensor, rows: slice | Tensor, inputs: object = None
-    ) -> Rows:
-        target = self._targets.columns[rows] if self._has_target else None
-        return Rows(views, teachers, target, tree_map_only(Tensor, lambda x: x[rows], inputs))
-
     def _smoothed(self, function: RowFunction, view: Tensor, rows: Rows) -> Tensor:
         """The token loss stands where a cross-entropy has -log p(target)."""
         targets, logits = self._targets, view.to(accumulation_dtype(view.dtype))
@@ -151,42 +167,38 @@ class RowObjective(Objective):
                 loss = loss + targets.off * (log_normalizer[:, None] - logits).sum(-1)
         return loss
 
-    def _measure(self, views: Sequence[Tensor], teachers: Tensor, rows: slice) -> Stats:
-        count, wide = len(views[0]), accumulation_dtype(teachers.dtype)
-        found: dict[str, list[Tensor]] = {"row_losses": []}
-        for loss in self._row_losses:
+    def _measure(self, block: list[Tensor]) -> list[Tensor]:
+        """The weighted sum, the row losses and the token losses, from logits and `_tensors`."""
+        own, planes = self._softmax.views, self._softmax.views + self._softmax.teachers
+        views, teachers, count = block[:own], block[own:planes], len(block[0])
+        target, live, inputs = tree_map_only(_Given, lambda x: block[planes + x.place], self._given)
+        found, wide = [], accumulation_dtype(block[0].dtype)
+        for loss, given in zip(self._row_losses, inputs, strict=True):
             with torch.set_grad_enabled(torch.is_grad_enabled() and bool(loss.weight)):
-                given = self._rows(views, teachers, rows, loss.inputs)
-                found["row_losses"].append(_losses(loss.function, given, count))
-        if self._token_loss:
-            found["token_losses"] = [
-                self._smoothed(self._token_loss, own[0], self._rows(own, teachers, rows))
-                for own in (views, views[::-1])[: self._softmax.terms.scored_views]
-            ]
-        stats = {name: torch.stack(parts).to(wide) for name, parts in found.items() if parts}
-        live = self._targets.live
-        return stats if live is None else {k: x.where(live[rows], 0) for k, x in stats.items()}
+                found.append(_losses(loss.function, Rows(views, teachers, target, given), count))
+        for order in (views, views[::-1])[: self._softmax.terms.scored_views]:
+            if self._token_loss:
+                found.append(
+                    self._smoothed(self._token_loss, order[0], Rows(order, teachers, target))
+                )
+        losses = torch.stack(found).to(wide)
+        losses = losses if live is None else losses.where(live, 0)
+        return [losses.new_zeros(count) + self._weighted(losses), losses]
 
-    def _weighted(self, stats: Stats) -> Tensor | float:
+    def _weighted(self, losses: Tensor) -> Tensor | float:
         weights = [loss.weight for loss in self._row_losses]
-        parts = list(zip(weights, stats.get("row_losses", ()), strict=True))
-        parts += [(self._share, x) for x in stats["token_losses"]] if self._token_loss else []
-        return sum(weight * losses for weight, losses in parts if weight)
+        weights += [self._share] * (len(losses) - len(weights))
+        return sum(weight * losses[n] for n, weight in enumerate(weights) if weight)
 
     def process(
         self, logits: Tensor, rows: slice, saved_stats: Stats | None, upstream: Tensor | None
     ) -> Stats:
         softmax, classes = self._softmax, logits[..., : self._targets.width].detach()
-        own = classes[: softmax.views]
-        views = [view.detach().requires_grad_(upstream is not None) for view in own]
-        # An enclosing checkpoint must not take this short-lived graph for part of its own.
-        keep_as_is = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
-        with torch.set_grad_enabled(upstream is not None), keep_as_is:
-            measured = self._measure(views, classes[softmax.views :], rows)
-            total = self._weighted(measured)
-        gradients: Sequence[Tensor | None] = [None] * len(views)
-        if isinstance(total, Tensor) and total.requires_grad:
-            gradients = torch.autograd.grad(total, views, upstream, allow_unused=True)
+        own, inputs = classes[: softmax.views], [*classes, *(x[rows] for x in self._tensors)]
+        block = Block(self._measure, inputs, tuple(range(len(classes))))
+        if upstream is not None:
+            block = block._replace(wanted=tuple(range(len(own))), upstream=[upstream])
+        (*_, losses), gradients = run_block(block, None if self._backend == "torch" else self._kind)
 
         kernels = choose_backend(softmax, self._backend, logits, own.shape[-1]) == softmax.launch
         tile, process = (
@@ -195,17 +207,20 @@ class RowObjective(Objective):
         adds, stats = upstream is not None and softmax.has_gradient, saved_stats or {}
         if adds or not stats:
             stats = process(tile, rows, saved_stats, upstream if adds else None)
-        for view, gradient in enumerate(gradients if upstream is not None else ()):
-            extra = own.new_zeros(()) if gradient is None else gradient
+        for view, gradient in enumerate(gradients):
             if adds:
-                torch.add(tile[view, :, : own.shape[-1]], extra, out=own[view])
+                torch.add(tile[view, :, : own.shape[-1]], gradient, out=own[view])
             else:
-                own[view].copy_(extra)
-        return {**stats, **{name: value.detach() for name, value in measured.items()}}
+                own[view].copy_(gradient)
+        return {**stats, "own_losses": losses}
 
     def evaluate(self, stats: Stats) -> Stats:
-        values = self._softmax.evaluate(stats)
-        values["loss"] = values["loss"] + self._weighted(stats)
+        values, losses, count = (
+            self._softmax.evaluate(stats),
+            stats["own_losses"],
+            len(self._row_losses),
+        )
+        values["loss"] = values["loss"] + self._weighted(losses)
         if self._token_loss:
-            values["first_loss"] = stats["token_losses"][0]
-        return {**values, "row_losses": stats["row_losses"]} if self._row_losses else values
+            values["first_loss"] = losses[count]
+        return {**values, "row_losses": losses[:count]} if count else values

@@ -39,9 +39,9 @@ class _RanksRows(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _origin(function: Any) -> Any:
+def origin_of(function: Any) -> Any:
     function = inspect.unwrap(function)
-    function = _origin(function.func) if isinstance(function, partial) else function
+    function = origin_of(function.func) if isinstance(function, partial) else function
     return getattr(function, "__code__", type(function))
 
 
@@ -51,16 +51,16 @@ def rows_to_try(function: Any, rows: int, classes: int) -> int:
     with suppress(TypeError):  # it may allow no weak reference
         if count <= _passed.get(function, 0):
             return 0
-    return count if _trials[_origin(function)] < _MOST_TRIALS else 0
+    return count if _trials[origin_of(function)] < _MOST_TRIALS else 0
 
 
 def note_passed(function: Any, count: int) -> None:
-    _trials[_origin(function)] += 1
+    _trials[origin_of(function)] += 1
     with suppress(TypeError):
         _passed[function] = count
 
 
-def _differ(one: Tensor, two: Tensor, tolerance: float) -> bool:
+def differ(one: Tensor, two: Tensor, tolerance: float) -> bool:
     one, two = one.double(), two.double()
     scale = float(one.nan_to_num(0, 0, 0).abs().max())
     return not torch.allclose(one, two, tolerance, tolerance * scale, equal_nan=True)
@@ -103,12 +103,12 @@ def compares_rows(
         others[:, :, classes[place]] += lead
         kept = slice(third, None, 3)
         others[:, kept], places[kept] = logits[:, kept], rows[kept]
-        if _differ(results[0][kept], losses(others, places)[kept], 1e-5):
+        if differ(results[0][kept], losses(others, places)[kept], 1e-5):
             return True
     # Targets seldom repeat, so each of a few rows is tried among others that all have its own.
     for row in (*range(0, count - 1, count // 4), count - 1):
-        if _differ(results[0][row], losses(logits, rows[row].repeat(count))[row], 1e-5):
+        if differ(results[0][row], losses(logits, rows[row].repeat(count))[row], 1e-5):
             return True
     # A loss may also depend on how many rows there are, or on its place among them.
     last = losses(logits[:, -2:], rows[-2:])
-    return _differ(results[0], torch.cat([results[0][:-2], last]), 2e-2)
+    return differ(results[0], torch.cat([results[0][:-2], last]), 2e-2)

@@ -22,12 +22,12 @@ class Rows:
     def __init__(
         self,
         views: Sequence[Tensor],
-        teachers: Tensor,
+        teachers: Sequence[Tensor],
         target: Tensor | None,
         inputs: Any = None,
     ) -> None:
         self._views, self._teachers, self._target, self.inputs = views, teachers, target, inputs
-        self._dtype = torch.promote_types(teachers.dtype, torch.float32)
+        self._dtype = torch.promote_types(views[0].dtype, torch.float32)
 
     @cached_property
     def logits(self) -> Tensor:
@@ -46,7 +46,7 @@ class Rows:
         """`[teachers, n, V]`, the logits of each."""
         if not len(self._teachers):
             raise ValueError("these rows have no teacher; give register_term teacher=True")
-        return self._teachers.to(self._dtype, copy=True)
+        return torch.stack(list(self._teachers)).to(self._dtype)
 
     @cached_property
     def teacher_logits(self) -> Tensor:

@@ -109,6 +109,11 @@ class Tiles:
             self._held_rows = rows
         return tile
 
+    def only_tile(self) -> Tensor:
+        """`[rows, V]`, of the first view."""
+        (rows,) = self._spans
+        return self._logits(rows)[0, :, : self._projection.width]
+
     def measure(self) -> Stats:
         return join_rows([self._process(self._logits(r), r, None, None) for r in self._spans])
 
