@@ -5,6 +5,7 @@ reaches torch's dispatcher is charged as one launch that reads its inputs and wr
 once. A Triton kernel is charged the loads and stores that one of its programs makes under the
 interpreter, times its grid, or its compiled loop's instructions if those take longer. PyTorch's own
 kernels are taken to reach the memory's bandwidth. Caches are not modelled, for anyone.
+`inductor` charges what `torch.compile` makes.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from benchmarks.harness import Step
+from benchmarks.inductor import counted_blocks
 from benchmarks.instructions import H100, Gpu, Loop, loop_of
 from fairseq_ext.functional._deferred.tensor import DeferredLogits
 from fairseq_ext.functional._triton import launchers
@@ -328,7 +330,7 @@ def _counted_kernels(counter: Counter) -> Iterator[None]:
 def counting(counter: Counter) -> Iterator[None]:
     """For our kernels, TRITON_INTERPRET must be 1 before Triton is imported."""
     resize = patch.object(torch.UntypedStorage, "resize_", lambda *x: counter.resize(*x))
-    with counter, resize, _as_on_cuda(), _counted_kernels(counter):
+    with counter, resize, _as_on_cuda(), _counted_kernels(counter), counted_blocks(counter):
         yield
 
 

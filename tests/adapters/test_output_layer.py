@@ -542,16 +542,16 @@ def test_a_second_head_that_the_criterion_makes_in_a_later_batch_is_reported(dat
     _, model, criterion, sample = build(data, f"{TRANSFORMER} --criterion fused_unedited")
     criterion(model, sample)
     weight, loss = model.decoder.embed_tokens.weight, criterion.compute_loss
-    criterion.compute_loss = lambda *x, **how: (F.linear(weight, weight).exp(), loss(*x, **how))[1]
+    criterion.compute_loss = lambda *x, **how: (F.linear(weight, weight).sum(0), loss(*x, **how))[1]
     criterion(model, sample), criterion(model, sample)
-    assert caplog.text.count(f"takes the logits path: exp at {__file__}") == 1
+    assert caplog.text.count(f"takes the logits path: sum at {__file__}") == 1
 
 
 def test_a_teacher_of_the_users_own_has_its_own_line(data, caplog):
     caplog.set_level(logging.INFO)
     _, model, criterion, sample = build(data, f"{TRANSFORMER} {FUSED}")
     teacher, compute = copy.deepcopy(model), criterion.compute
-    teacher.get_normalized_probs = lambda output, **_: utils.softmax(output[0], -1).log()
+    teacher.get_normalized_probs = lambda output, **_: utils.softmax(output[0], 0).log()
     line = teacher.get_normalized_probs.__code__.co_firstlineno
     criterion.compute = lambda *x: (criterion.head(teacher, sample), compute(*x))[1]
     criterion(model, sample), criterion(model, sample)
@@ -564,5 +564,5 @@ def test_a_teacher_of_the_users_own_has_its_own_line(data, caplog):
 
 def test_logits_that_are_built_after_the_criterion_are_reported(data, caplog):
     _, model, criterion, sample = build(data, f"{TRANSFORMER} {FUSED}")
-    criterion.head(model, sample).output[0].tanh()
-    assert f"logits path: tanh at {__file__}" in caplog.text
+    criterion.head(model, sample).output[0].cumsum(0)
+    assert f"logits path: cumsum at {__file__}" in caplog.text

@@ -148,9 +148,8 @@ class _Sums(torch.autograd.Function):
             if others is None:
                 return (None,) * 4
             del tiles
-            return None, *project_back(
-                others, *held.projection.tensors[:2], ctx.needs_input_grad[1:]
-            )
+            features, weight, _ = held.projection.tensors
+            return None, *project_back(others, features, weight, ctx.needs_input_grad[1:])
         held.check()
         projection, objective, stats = held.projection, held.objective, held.stats
         upstream, offsets = (

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._engine import Block, block_spans, run_block
+from .._engine import Block, accumulation_dtype, block_spans, is_compiled, run_block
 
 if TYPE_CHECKING:
     from .recipe import Source
@@ -81,11 +81,18 @@ def _run(steps: Sequence[Any], outputs: Sequence[int], inputs: list[Tensor]) -> 
     ]
 
 
+def _spans(kind: Any, views: int, count: int, like: Tensor) -> list[slice]:
+    """On a GPU blocks only bound the temporaries, which a compiled function does without."""
+    if is_compiled(kind, like.device) and not like.is_cpu:
+        return [slice(0, count)]
+    return block_spans(views, count, like.shape[-1], like.device)
+
+
 class Program:
     """Formulas of `count` rows as one list of steps, in which what they share is made once."""
 
-    def __init__(self, formulas: Sequence[Formula], count: int) -> None:
-        self.count, self.exact = count, False
+    def __init__(self, formulas: Sequence[Formula], count: int, exact: bool = False) -> None:
+        self.count, self.exact = count, exact
         self.inputs: list[tuple[Any, Index | None]] = []
         self.wanted: set[int] = set()
         """The inputs that a gradient reaches."""
@@ -133,15 +140,18 @@ class Program:
         wanted = tuple(sorted(self.wanted)) if upstream else ()
         function, like = partial(_run, self._steps, self._outputs), matrices[logits[0]]
         # A number may follow a schedule, and the compiler then makes it an argument.
-        kind = tuple((f, *(x for x in args if isinstance(x, _Value))) for f, args, _ in self._steps)
-        for span in block_spans(len(logits), self.count, like.shape[-1], like.device):
+        steps = tuple(
+            (f, *(x for x in args if isinstance(x, _Value))) for f, args, _ in self._steps
+        )
+        kind = None if self.exact else (steps, tuple(self._outputs))
+        for span in _spans(kind, len(logits), self.count, like):
             own = range(span.start, span.stop)
             inputs = [
                 take(matrix, None if rows is None else within(rows, own))
                 for matrix, (_, rows) in zip(matrices, self.inputs, strict=True)
             ]
             block = Block(function, inputs, logits, wanted, [x[span] for x in upstream])
-            yield own, run_block(block, None if self.exact else kind)
+            yield own, run_block(block, kind)
 
     def _matrices(self) -> list[Tensor]:
         return [x if isinstance(x, Tensor) else x.logits() for x, _ in self.inputs]
@@ -162,16 +172,31 @@ class Program:
         self.exact = True
         return self.evaluate(matrices)[0]
 
-    def differentiate(self, upstream: Sequence[Tensor], totals: dict[int, Tensor]) -> None:
-        """Add the gradient of each input that is wanted to its total."""
-        for own, (_, gradients) in self._blocks(self._matrices(), upstream):
+    def differentiate(self, upstream: Sequence[Tensor], totals: dict[Any, Tensor]) -> None:
+        """Add each gradient to its total: a source's under itself, and a tensor's by its place."""
+        matrices = self._matrices()
+        for own, (_, gradients) in self._blocks(matrices, upstream):
             for n, gradient in zip(sorted(self.wanted), gradients, strict=True):
-                rows = self.inputs[n][1]
+                (source, rows), matrix = self.inputs[n], matrices[n]
                 rows = None if rows is None else within(rows, own)
+                key, dtype = source, matrix.dtype
+                if isinstance(source, Tensor):
+                    key, dtype = n, accumulation_dtype(dtype)
+                is_all = isinstance(rows, range) and len(rows) == len(matrix)
+                if key not in totals and is_all and _has_own_memory(gradient, gradients):
+                    totals[key] = gradient
+                    continue
+                if key not in totals:
+                    totals[key] = matrix.new_zeros(matrix.shape, dtype=dtype)
                 if isinstance(rows, Tensor):
-                    totals[n].index_add_(0, rows, gradient.to(totals[n].dtype))
+                    totals[key].index_add_(0, rows, gradient.to(totals[key].dtype))
                 else:
-                    take(totals[n], rows).add_(gradient)
+                    take(totals[key], rows).add_(gradient)
+
+
+def _has_own_memory(x: Tensor, among: list[Tensor]) -> bool:
+    """The gradient of a sum is one number for each row, and two terms may share theirs."""
+    return x.is_contiguous() and sum(y.untyped_storage() is x.untyped_storage() for y in among) == 1
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:

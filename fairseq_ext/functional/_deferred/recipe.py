@@ -86,6 +86,8 @@ class Source:
     ) -> None:
         self.count, self._make, self.origin, self.gain = count, make, origin, gain
         self.formula, self.is_linear = formula, make is not None
+        self.is_kept = False
+        """Whether an expression has needed all of its logits."""
         for part in formula.parts if formula else ():
             roots |= (
                 part.source.roots if part.tracked and isinstance(part.source, Source) else set()
@@ -137,11 +139,16 @@ class Source:
 
     @property
     def will_be_kept(self) -> bool:
-        return bool(_kept_lately.data and _kept_lately.get(self._head) and self.requires_grad)
+        return bool(
+            _kept_lately.data
+            and self.is_linear
+            and _kept_lately.get(self._head)
+            and self.requires_grad
+        )
 
     def logits(self) -> Tensor:
         """All of them in the model's dtype, kept until the backward pass."""
-        features = self.linear.features
+        features, self.is_kept = self.linear.features, True
         with torch.inference_mode(features.is_inference()), torch.no_grad():
             if self.requires_grad:
                 _kept_lately[self._head] = _PATIENCE

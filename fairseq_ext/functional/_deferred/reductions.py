@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._engine import accumulation_dtype, not_compiled, without_autocast
+from .._engine import not_compiled, without_autocast
 from .normalizer import Held
 from .program import Formula, Part, Program, within
 from .recipe import Source
@@ -27,20 +27,20 @@ class _Waiting:
 
     @not_compiled
     def differentiate(self, others: list[_Waiting]) -> dict[int, Tensor]:
-        """With those of `others` that have as many rows. Returns the inputs' gradients."""
+        """With those of `others` that have as many rows. Returns plain tensors' gradients."""
         group = [x for x in others if not x.is_done and len(x.upstream) == len(self.upstream)]
         if not group:
             return {}
-        program, totals = Program([x.formula for x in group], len(self.upstream)), {}
-        for n in program.wanted:
-            if isinstance(x := program.inputs[n][0], Tensor):
-                totals[n] = torch.zeros_like(x, dtype=accumulation_dtype(x.dtype))
-                continue
-            if (inbox := x.normalizer.held.inbox()).gradient is None:
-                inbox.gradient = x.linear.weight.new_zeros(x.count, len(x.linear.weight))
-            totals[n] = inbox.gradient
+        program = Program([x.formula for x in group], len(self.upstream))
+        sources = [x for n in program.wanted if isinstance(x := program.inputs[n][0], Source)]
+        inboxes = {x: x.normalizer.held.inbox() for x in sources}
+        totals: dict[Any, Any] = {
+            x: y.gradient for x, y in inboxes.items() if y.gradient is not None
+        }
         with without_autocast(self.upstream.device):
             program.differentiate([x.upstream for x in group], totals)
+        for source, inbox in inboxes.items():
+            inbox.gradient = totals.pop(source)
         for x in group:
             x.is_done = True
         return totals

@@ -93,7 +93,9 @@ def _node_of(x: DeferredLogits) -> Any:
 def _follows_recipe(x: DeferredLogits) -> bool:
     if x._has_storage or (x.is_inference() and not torch.is_inference_mode_enabled()):
         return False
-    is_leaf = x.requires_grad and x._node is None and torch.is_grad_enabled()
+    if not x.requires_grad:
+        return True
+    is_leaf = x._node is None and torch.is_grad_enabled()
     return _node_of(x) is x._node and not is_leaf
 
 

@@ -75,12 +75,21 @@ class Logits(NamedTuple):
     def pick(self, classes: Tensor, normalized: bool) -> Tensor:
         """`[..., K]`."""
         flat, count = classes.reshape(self.grid.size, -1), classes.shape[-1]
-        if self.source.is_linear and count <= self.source.most_picks:
+        source, values = self.source, None
+        if source.is_linear and not source.is_kept and count <= source.most_picks:
             rows = self.grid.in_source(self.device).flatten()
-            return self.source.pick(rows, flat, normalized).view(classes.shape)
-        if not can_pick(part := self.part(normalized), count):
-            return self.reduce(self.gathering(classes, normalized))
-        return picked(part, torch.arange(len(flat), device=self.device), flat).view(classes.shape)
+            return source.pick(rows, flat, normalized).view(classes.shape)
+        if can_pick(part := self.part(normalized), count):
+            if not any(x.is_kept or x.will_be_kept for x in source.with_operands()):
+                rows = torch.arange(len(flat), device=self.device)
+                return picked(part, rows, flat).view(classes.shape)
+            # To the last bit, since a rank compares them with the rest of their row.
+            (values,) = self.exactly(self.gathering(classes, normalized))
+        return self.reduce(self.gathering(classes, normalized), values)
+
+    def exactly(self, formula: Formula) -> list[Tensor]:
+        with torch.no_grad():
+            return Program([formula], self.grid.size, exact=True).evaluate()
 
     def total(self, normalized: bool) -> Tensor:
         """Over the classes, in at least fp32."""
@@ -143,9 +152,7 @@ def _fold(
 
 def _ranked(function: Any, x: Logits, *args: Any) -> tuple[Tensor, Tensor]:
     """The values and the classes. The gradient goes to those very classes, whatever the ties."""
-    with torch.no_grad():
-        formula = Formula(function, x.part(), *args, exact=True)
-        values, classes = Program([formula], x.grid.size).evaluate()
+    values, classes = x.exactly(Formula(function, x.part(), *args))
     values = x.reduce(x.gathering(classes), values.view(x.grid.size, -1))
     return values, classes.view(values.shape)
 
@@ -174,8 +181,8 @@ def _place_of_extreme(name: str, x: Logits, dim: Any = None, keepdim: bool = Fal
 def _topk(x: Logits, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     if not (x.is_axis(dim) and k):
         return None
-    found = _ranked(torch.topk, x, k, -1, largest, sorted)
-    return torch.return_types.topk([y.movedim(-1, dim) for y in found])
+    values, classes = _ranked(torch.topk, x, k, -1, largest, sorted)
+    return torch.return_types.topk((values.movedim(-1, dim), classes.movedim(-1, dim)))
 
 
 def _matmul(x: Logits, other: Tensor) -> Tensor | None:

@@ -3,7 +3,7 @@
 # ruff: noqa: F401
 from .autograd import is_last_backward, tiled_loss, without_autocast
 from .backends import BACKENDS, triton_obstacle
-from .blocks import Block, run_block
+from .blocks import Block, is_compiled, run_block
 from .checks import check_choice, check_projection, check_range, checked_weights
 from .compiler import not_compiled
 from .log_probs import score_log_probs

@@ -22,7 +22,9 @@ logger = logging.getLogger(__name__)
 _COMPILED_DEVICE = "cuda"
 _MOST_COMPILED, _CHECKED_ROWS = 64, 4
 _compiled: dict[Hashable, Any] = {}
-"""None for a function that has failed."""
+_failed: set[Hashable] = set()
+# Working a value out again costs less than a matrix of it in fp32.
+_OPTIONS: Any = {"realize_reads_threshold": 32, "realize_opcount_threshold": 128}
 
 
 class Block(NamedTuple):
@@ -39,6 +41,10 @@ class Block(NamedTuple):
     upstream: Sequence[Tensor] = ()
 
 
+def is_compiled(kind: Hashable | None, device: torch.device) -> bool:
+    return kind is not None and device.type == _COMPILED_DEVICE and kind not in _failed
+
+
 def run_block(block: Block, kind: Hashable | None) -> tuple[list[Tensor], list[Tensor]]:
     """The outputs that have no `upstream`, and the gradients.
 
@@ -46,19 +52,18 @@ def run_block(block: Block, kind: Hashable | None) -> tuple[list[Tensor], list[T
     """
     like = block.inputs[block.logits[0]]
     # The compiler would treat a single row as a case of its own.
-    if kind is None or like.device.type != _COMPILED_DEVICE or len(like) < 2:
+    if not is_compiled(kind, like.device) or len(like) < 2:
         return _eager(block)
     key = kind, block.wanted, like.device, like.dtype
     try:
         if key not in _compiled:
             _compiled[key] = _compile(block)
-        if _compiled[key] is not None:
-            return _call(_compiled[key], block)
+        return _call(_compiled[key], block)
     except torch.cuda.OutOfMemoryError:
         raise
     except Exception as error:  # the compiler raises many kinds
         result = _eager(block)  # first, since the fault may be the function's own
-        if None not in _compiled.values():
+        if not _failed:
             problem = f"{type(error).__name__}: {error}".splitlines()[0]
             warnings.warn(
                 f"fairseq-ext could not compile a loss's function of the logits ({problem}). "
@@ -66,9 +71,8 @@ def run_block(block: Block, kind: Hashable | None) -> tuple[list[Tensor], list[T
                 RuntimeWarning,
                 stacklevel=2,
             )
-        _compiled[key] = None
+        _failed.add(kind)
         return result
-    return _eager(block)
 
 
 def _eager(block: Block) -> tuple[list[Tensor], list[Tensor]]:
@@ -123,8 +127,8 @@ def _compile(block: Block) -> Any:
         raise RuntimeError(f"{_MOST_COMPILED} others have been compiled")
     _announce()
     # The compiler keeps what it learns, and counts its attempts, by the code object.
-    code = _traced.__code__.replace(co_name=f"block_{len(_compiled)}")
-    compiled = torch.compile(FunctionType(code, globals()), fullgraph=True)
+    code = _traced.__code__.replace(co_name=f"block_{len(_compiled)}_{len(_failed)}")
+    compiled = torch.compile(FunctionType(code, globals()), fullgraph=True, options=_OPTIONS)
     _call(compiled, block)  # the kernels are shaped for the first size that they see
 
     inputs = [x[:_CHECKED_ROWS] if x.dim() else x for x in block.inputs]

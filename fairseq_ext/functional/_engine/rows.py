@@ -5,11 +5,24 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor
+
+
+def _made_once(make: Callable[[Any], Tensor]) -> Any:
+    """`cached_property` takes a lock before Python 3.12, which `torch.compile` cannot follow."""
+    name = make.__name__
+
+    @wraps(make)
+    def get(rows: Rows) -> Tensor:
+        if name not in rows._made:
+            rows._made[name] = make(rows)
+        return rows._made[name]
+
+    return property(get)
 
 
 class Rows:
@@ -28,34 +41,35 @@ class Rows:
     ) -> None:
         self._views, self._teachers, self._target, self.inputs = views, teachers, target, inputs
         self._dtype = torch.promote_types(views[0].dtype, torch.float32)
+        self._made: dict[str, Tensor] = {}
 
-    @cached_property
+    @_made_once
     def logits(self) -> Tensor:
         """`[n, V]`, of the first view."""
         return self._views[0].to(self._dtype, copy=True)
 
-    @cached_property
+    @_made_once
     def second_logits(self) -> Tensor:
         """`[n, V]`, of the other view."""
         if len(self._views) < 2:
             raise ValueError("rows.second_logits needs a second view; give register_term views=2")
         return self._views[1].to(self._dtype, copy=True)
 
-    @cached_property
+    @_made_once
     def teachers(self) -> Tensor:
         """`[teachers, n, V]`, the logits of each."""
         if not len(self._teachers):
             raise ValueError("these rows have no teacher; give register_term teacher=True")
         return torch.stack(list(self._teachers)).to(self._dtype)
 
-    @cached_property
+    @_made_once
     def teacher_logits(self) -> Tensor:
         """`[n, V]`. For several teachers, the logarithm of their mean probability."""
         if len(self.teachers) == 1:
             return self.teachers[0]
         return self.teachers.log_softmax(-1).logsumexp(0) - math.log(len(self.teachers))
 
-    @cached_property
+    @_made_once
     def target(self) -> Tensor:
         """`[n]`, and never the padding."""
         if self._target is None:

@@ -32,7 +32,7 @@ class TwoPasses(LegacyFairseqCriterion):
         target, size = sample["target"][..., None], sample["ntokens"]
         loss = -(p.gather(-1, target) + q.gather(-1, target))[target != self.padding_idx].sum()
         if self.args.agreement:
-            loss = loss + self.args.agreement * (p.exp() * (p - q)).sum()
+            loss = loss + self.args.agreement * (p.exp().mean(0) * (p - q)).sum()
         return loss, size, {"loss": loss.data, "ntokens": size, "sample_size": size}
 
 
