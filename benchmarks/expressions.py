@@ -100,18 +100,15 @@ def on_the_cpu() -> str:
     return table([str(_CPU), *header], [[name, *_timed(x)] for name, x in FORMULAS.items()])
 
 
-def _head(formula: Loss) -> list[Cost]:
+def _head(loss: Loss) -> Cost:
     with patch.multiple(backends, _KERNEL_DEVICE="meta", kernels_agree=lambda *_: True):
-        return [
-            count(lambda x=x: step_of(x, _inputs(USUAL)))
-            for x in (formula, partial(_fused, formula))
-        ]
+        return count(lambda: step_of(loss, _inputs(USUAL)))
 
 
 def _counted_heads() -> str:
     rows, logits = [], USUAL.tokens * USUAL.vocab
     for name, formula in FORMULAS.items():
-        plain, ours = costs = _head(formula)
+        plain, ours = costs = _head(formula), _head(partial(_fused, formula))
         rows.append(
             [
                 name,

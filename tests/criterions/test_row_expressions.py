@@ -5,9 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from fairseq.criterions import label_smoothed_cross_entropy as stock
 from fairseq.data import Dictionary
 from torch import nn
+from torch.autograd import Variable
 
 from fairseq_ext.criterions._fused_names import _fuse
 from fairseq_ext.functional._engine import tiles
@@ -51,6 +53,13 @@ class Watches(LearnsFromNll):
         losses = super().compute_loss(model, output, *args, **kwargs)
         output[0].register_hook(torch.tanh)
         return losses
+
+
+class AgreesWithItself(Inherits):
+    def compute_loss(self, model, output, *args, **kwargs):
+        loss, nll = super().compute_loss(model, output, *args, **kwargs)
+        p, q = Variable(output[0].data).softmax(-1).chunk(2)[0], output[0].log_softmax(-1)[B // 2 :]
+        return loss + F.kl_div(q, p, reduction="sum"), nll
 
 
 def update(kind, fused, padded=False, batches=1):
@@ -107,3 +116,9 @@ def test_an_nll_that_is_logged_with_its_graph_holds_no_features():
     plain = live_bytes()
     update(Keeps, True)
     assert live_bytes() - plain < plain + 100
+
+
+def test_a_kl_after_stocks_loss_shares_its_logits_from_the_second_batch_on():
+    (ours, count), (theirs, _) = (update(AgreesWithItself, x, batches=2) for x in (True, False))
+    torch.testing.assert_close(ours, theirs, rtol=1e-9, atol=1e-9)
+    assert count == 3

@@ -108,7 +108,10 @@ def _traced(function: Any, inputs: Any, wanted: Any, upstream: Any) -> Any:
 
 def _call(compiled: Any, block: Block) -> Any:
     with torch.no_grad(), torch._C.DisableTorchFunction():
-        inputs = [x.detach() for x in block.inputs]
+        inputs = [
+            x.detach() if n in block.logits else x.detach().contiguous()
+            for n, x in enumerate(block.inputs)
+        ]
         upstream = [x.clone(memory_format=torch.contiguous_format) for x in block.upstream]
         for x in (*inputs, *upstream):
             if x.dim() and len(x) > 1:
@@ -129,7 +132,12 @@ def _compile(block: Block) -> Any:
     # The compiler keeps what it learns, and counts its attempts, by the code object.
     code = _traced.__code__.replace(co_name=f"block_{len(_compiled)}_{len(_failed)}")
     compiled = torch.compile(FunctionType(code, globals()), fullgraph=True, options=_OPTIONS)
-    _call(compiled, block)  # the kernels are shaped for the first size that they see
+    # The kernels are shaped for the first size that they see. Only an offset of 0 stands for any.
+    first = [
+        x.as_strided(x.shape, x.stride(), 0) if n in block.logits else x.clone()
+        for n, x in enumerate(block.inputs)
+    ]
+    _call(compiled, block._replace(inputs=first))
 
     inputs = [x[:_CHECKED_ROWS] if x.dim() else x for x in block.inputs]
     random = torch.Generator().manual_seed(0)
