@@ -1,6 +1,7 @@
 """Criterions that know nothing of us, under `fused_<name>`: their numbers and their products."""
 
 import gc
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +12,7 @@ from fairseq.data import Dictionary
 from torch import nn
 from torch.autograd import Variable
 
-from fairseq_ext.criterions._fused_names import _fuse
+from fairseq_ext.criterions._deferring import Deferring
 from fairseq_ext.functional._engine import tiles
 from tests.support.references import Operations, live_bytes
 
@@ -71,7 +72,8 @@ def update(kind, fused, padded=False, batches=1):
     model, tokens = Model().double(), torch.randint(2, V, (2, B, T))
     tokens[1, :, T - 2 * padded :] = words.pad()
     criterion = kind(SimpleNamespace(target_dictionary=words), False, 0.1)
-    criterion = _fuse(criterion) if fused else criterion
+    if fused:
+        criterion = partial(Deferring(criterion, criterion.task).method, criterion)
     sample = {"net_input": {"tokens": tokens[0]}, "target": tokens[1], "ntokens": B * T}
     for _ in range(batches):
         with Operations() as operations:

@@ -225,15 +225,18 @@ class Grid(NamedTuple):
 
     @classmethod
     def of(cls, recipe: Recipe, shape: Any, strides: Any, offset: int) -> Grid | None:
-        width = recipe.width
-        axis = next(
-            (n for n, x in enumerate(zip(shape, strides, strict=True)) if x == (width, 1)), -1
-        )
-        others = [(shape[n], strides[n] * (shape[n] > 1)) for n in range(len(shape)) if n != axis]
-        if axis < 0 or offset % width or any(stride % width for _, stride in others):
+        width, axis, sizes, steps = recipe.width, -1, [], []
+        for n, (size, stride) in enumerate(zip(shape, strides, strict=True)):
+            if axis < 0 and (size, stride) == (width, 1):
+                axis = n
+            elif size > 1 and stride % width:
+                return None
+            else:
+                sizes.append(size)
+                steps.append(stride // width if size > 1 else 0)
+        if axis < 0 or offset % width:
             return None
-        sizes, steps = tuple(n for n, _ in others), tuple(x // width for _, x in others)
-        return cls(recipe, axis, sizes, steps, offset // width)
+        return cls(recipe, axis, tuple(sizes), tuple(steps), offset // width)
 
     @classmethod
     def of_some_classes(
