@@ -166,6 +166,7 @@ EXPRESSIONS = {
     "other rows": lambda x, *_: x - x[:1] / 2,
     "less its own": lambda x, *_: x - x.logsumexp(-1, keepdim=True),
     "mask of rows": lambda x, *_: x.clone().masked_fill_(~some(x)[..., None], 0.0),
+    "rows set": lambda x, *_: assign(x.clone(), some(x), 0.5),
     "where": lambda x, *_: torch.where(torch.arange(V) % 2 == 0, x, -x.abs()),
     "kl_div": lambda x, *_: F.kl_div(x.log_softmax(-1), (-x).softmax(-1), reduction="none"),
     "order of classes": lambda x, *_: x[..., torch.arange(V).roll(2)].index_select(-1, ORDER),
@@ -225,7 +226,9 @@ REDUCTIONS = {
     "distances": lambda x: F.mse_loss(x, x.sin()) + F.l1_loss(x.detach() + 1, x, reduction="mean"),
     "topk": lambda x: x.topk(2).values.sum(-1),
     "least": lambda x: x.min(-1).values + x.amin(-1) + x.argmin(-1) + x.detach().max(),
-    "any": lambda x: ((x > 1).any(-1) & ~(x > -1).all()) + (x < 0.1).sum(-1),
+    "any": lambda x: (
+        ((x > 1).any(-1) & ~(x > -1).all()) + (x < 0.1).sum(-1) + (x > 0).logsumexp(-1)
+    ),
     "many classes": lambda x: x.gather(-1, classes(x, V)),
     "some classes": lambda x: x[..., 1:9:2].log_softmax(-1).sum(-1) + x[..., 3:].exp().mean() / 99,
     "take_along_dim": lambda x: x.take_along_dim(classes(x, 1), dim=-1),

@@ -208,14 +208,14 @@ def entropy_beside_a_target(rows):
 
 def with_a_term(hidden, weight, function=entropy_beside_a_target):
     target = classes(torch.empty(*hidden.shape[:-1], V))
-    term = RowLoss(function, target / V)
+    term = RowLoss(function, target / V, weight=1 / len(hidden))
     with deferring(lambda _: False):
         return linear_objective([hidden], weight, target, row_losses=[term]).loss
 
 
 def with_an_expression(hidden, weight):
     x = deferred_linear(hidden, weight)
-    return (x.softmax(-1) * x.log_softmax(-1) * (classes(x, 1) > 3)).sum()
+    return (x.softmax(-1) * x.log_softmax(-1) * (classes(x, 1) > 3) / len(x)).sum()
 
 
 def of_batches(loss):

@@ -66,7 +66,11 @@ def _result(function: Any, args: Sequence[Any], like: Tensor, **options: Any) ->
 
 @cache
 def _on_a_copy(func: Any) -> Callable[..., Tensor]:
-    return lambda x, *args, **kwargs: func(x.clone(), *args, **kwargs)
+    def call(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return func(x.clone(), *args, **kwargs)
+
+    call.__name__ = func.__name__
+    return call
 
 
 def _small(x: Tensor) -> Tensor:

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from .recipe import Source
 
 Index = range | Tensor
+_ARITHMETIC = {f"{x}{end}.Tensor" for x in ("add", "sub", "mul", "div") for end in ("", "_")}
+_ARITHMETIC |= {"mul", "div"}
 
 
 class Part(NamedTuple):
@@ -107,9 +109,23 @@ class Program:
             self._steps.append((function, args, kwargs))
         return self._known[key]
 
+    def _input(self, key: Any, source: Source | Tensor, rows: Index | None) -> _Value:
+        if key not in self._known:
+            self._known[key] = len(self.inputs)
+            self.inputs.append((source, rows))
+        return self._step(None, self._known[key])
+
     def _formula(self, formula: Formula, rows: Index, tracked: bool) -> _Value:
         self.exact |= formula.exact
-        args = [self._part(x, rows, tracked) if isinstance(x, Part) else x for x in formula.args]
+        args: list[Any] = [
+            self._part(x, rows, tracked) if isinstance(x, Part) else x for x in formula.args
+        ]
+        # As an input, a number that follows a schedule or the batch's size is compiled for once.
+        if formula.function.__name__ in _ARITHMETIC and type(args[1]) in (int, float):
+            x = formula.args[0]
+            if isinstance(x, Part) and x.dtype.is_floating_point and x.rows is not None:
+                number = torch.tensor(args[1], dtype=torch.float64, device="cpu")
+                args[1] = self._input(repr(args[1]), number, None)
         return self._step(formula.function, *args, **formula.kwargs)
 
     def _part(self, part: Part, outer: Index, tracked: bool) -> _Value:
@@ -119,11 +135,9 @@ class Program:
             value = self._formula(formula, rows, tracked)
         else:
             key = id(part.source), rows if isinstance(rows, range) else id(rows)
-            if (place := self._known.setdefault(key, len(self.inputs))) == len(self.inputs):
-                self.inputs.append((part.source, rows))
+            value = self._input(key, part.source, rows)
             if tracked and part.source.requires_grad:
-                self.wanted.add(place)
-            value = self._step(None, place)
+                self.wanted.add(self._known[key])
             linear = None if isinstance(part.source, Tensor) else part.source.linear
             if linear and (rest := linear.rest_of_bias) is not None:
                 given = self._part(Part(rest[None], None, part.dtype), outer, False)
@@ -139,7 +153,6 @@ class Program:
         logits = tuple(n for n, (x, _) in enumerate(self.inputs) if not isinstance(x, Tensor))
         wanted = tuple(sorted(self.wanted)) if upstream else ()
         function, like = partial(_run, self._steps, self._outputs), matrices[logits[0]]
-        # A number may follow a schedule, and the compiler then makes it an argument.
         steps = tuple(
             (f, *(x for x in args if isinstance(x, _Value))) for f, args, _ in self._steps
         )

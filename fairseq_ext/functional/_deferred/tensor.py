@@ -130,7 +130,7 @@ def _operate(func: Any, args: Any, kwargs: dict[str, Any], deferred: list[Any]) 
         tape.recording = known
         tape.operation = name if known else f"{name}, after a write or under a checkpoint,"
     try:
-        result = _set_classes(func, args, kwargs) or [func(*args, **kwargs)]
+        result = _set_number(func, args, kwargs) or [func(*args, **kwargs)]
     finally:
         for tape in tapes:
             tape.recording, tape.operation = False, ""
@@ -151,8 +151,8 @@ def _watch(x: DeferredLogits, name: str) -> None:
     build(x, name)
 
 
-def _set_classes(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:
-    """`x[..., classes] = number` and `index_fill`, as a `masked_fill`, which has a rule."""
+def _set_number(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:
+    """`x[..., classes] = number`, `x[mask] = number` and `index_fill`, as a `masked_fill`."""
     is_fill = func in (_T.index_fill, _T.index_fill_)
     if kwargs or not (is_fill or func is _T.__setitem__) or not is_deferred(x := args[0]):
         return None
@@ -167,7 +167,11 @@ def _set_classes(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any] | No
         # An assignment rounds its number, where `masked_fill` refuses one that is too large.
         rounded = torch.empty(1, dtype=x.dtype, device="cpu")
         rounded[0] = value
-        value = rounded.item()
+        value, key = rounded.item(), args[1]
+        is_mask = type(key) is Tensor and key.dtype == torch.bool and key.device == x.device
+        if is_mask and key.shape == x.shape[: key.dim()] and 0 not in x.stride():
+            _T.masked_fill_(x, key.view(key.shape + (1,) * (x.dim() - key.dim())), value)
+            return [None]
     if classes is None:
         return None
     mask = torch.zeros(grid.recipe.width, dtype=torch.bool, device=x.device)

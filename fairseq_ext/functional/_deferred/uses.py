@@ -145,7 +145,7 @@ def _fold(
         values = x.kept(values, keepdim)
     else:
         values = function(x.kept(values, True), axes or list(range(x.ndim)), keepdim)
-    if not values.is_floating_point():
+    if not x.dtype.is_floating_point:
         return values
     return values.to(dtype or x.widens(lambda small: function(small, 0)))
 

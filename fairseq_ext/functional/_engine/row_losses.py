@@ -85,7 +85,11 @@ class RowObjective(Objective):
             positions.targets,
             options.row_losses,
         )
-        self._token_loss, self._share, self._backend = options.token_loss, share, options.backend
+        self._token_loss, self._backend = options.token_loss, options.backend
+        self._weights = [loss.weight for loss in self._row_losses]
+        self._weights += [share] * softmax.terms.scored_views if self._token_loss else []
+        # A weight may follow a ramp, so the function that is compiled does not see it.
+        self._learns = [bool(weight) for weight in self._weights]
         self._tensors: list[Tensor] = []
 
         def given(values: Tensor) -> _Given:
@@ -156,10 +160,11 @@ class RowObjective(Objective):
                 )
         note_passed(function, count)
 
-    def _smoothed(self, function: RowFunction, view: Tensor, rows: Rows) -> Tensor:
+    def _smoothed(self, view: Tensor, rows: Rows) -> Tensor:
         """The token loss stands where a cross-entropy has -log p(target)."""
+        assert self._token_loss is not None
         targets, logits = self._targets, view.to(accumulation_dtype(view.dtype))
-        loss = (targets.on - targets.off) * _losses(function, rows, len(view))
+        loss = (targets.on - targets.off) * _losses(self._token_loss, rows, len(view))
         if targets.off or targets.z_loss:
             log_normalizer = logits.logsumexp(-1)
             loss = loss + targets.z_loss * log_normalizer.square()
@@ -168,27 +173,22 @@ class RowObjective(Objective):
         return loss
 
     def _measure(self, block: list[Tensor]) -> list[Tensor]:
-        """The weighted sum, the row losses and the token losses, from logits and `_tensors`."""
+        """Each loss and then all of them, from the logits and `_tensors`."""
         own, planes = self._softmax.views, self._softmax.views + self._softmax.teachers
         views, teachers, count = block[:own], block[own:planes], len(block[0])
         target, live, inputs = tree_map_only(_Given, lambda x: block[planes + x.place], self._given)
-        found, wide = [], accumulation_dtype(block[0].dtype)
-        for loss, given in zip(self._row_losses, inputs, strict=True):
-            with torch.set_grad_enabled(torch.is_grad_enabled() and bool(loss.weight)):
-                found.append(_losses(loss.function, Rows(views, teachers, target, given), count))
-        for order in (views, views[::-1])[: self._softmax.terms.scored_views]:
-            if self._token_loss:
-                found.append(
-                    self._smoothed(self._token_loss, order[0], Rows(order, teachers, target))
-                )
-        losses = torch.stack(found).to(wide)
-        losses = losses if live is None else losses.where(live, 0)
-        return [losses.new_zeros(count) + self._weighted(losses), losses]
-
-    def _weighted(self, losses: Tensor) -> Tensor | float:
-        weights = [loss.weight for loss in self._row_losses]
-        weights += [self._share] * (len(losses) - len(weights))
-        return sum(weight * losses[n] for n, weight in enumerate(weights) if weight)
+        found = []
+        for n, learns in enumerate(self._learns):
+            with torch.set_grad_enabled(torch.is_grad_enabled() and learns):
+                if n < len(inputs):
+                    rows = Rows(views, teachers, target, inputs[n])
+                    losses = _losses(self._row_losses[n].function, rows, count)
+                else:
+                    order = views if n == len(inputs) else views[::-1]
+                    losses = self._smoothed(order[0], Rows(order, teachers, target))
+            losses = losses.to(accumulation_dtype(block[0].dtype))
+            found.append(losses if live is None else losses.where(live, 0))
+        return [*found, torch.stack(found)]
 
     def process(
         self, logits: Tensor, rows: slice, saved_stats: Stats | None, upstream: Tensor | None
@@ -197,7 +197,8 @@ class RowObjective(Objective):
         own, inputs = classes[: softmax.views], [*classes, *(x[rows] for x in self._tensors)]
         block = Block(self._measure, inputs, tuple(range(len(classes))))
         if upstream is not None:
-            block = block._replace(wanted=tuple(range(len(own))), upstream=[upstream])
+            weighted = [upstream * weight for weight in self._weights]
+            block = block._replace(wanted=tuple(range(len(own))), upstream=weighted)
         (*_, losses), gradients = run_block(block, None if self._backend == "torch" else self._kind)
 
         kernels = choose_backend(softmax, self._backend, logits, own.shape[-1]) == softmax.launch
@@ -220,7 +221,8 @@ class RowObjective(Objective):
             stats["own_losses"],
             len(self._row_losses),
         )
-        values["loss"] = values["loss"] + self._weighted(losses)
+        parts = zip(self._weights, losses, strict=True)
+        values["loss"] = values["loss"] + sum(weight * x for weight, x in parts if weight)
         if self._token_loss:
             values["first_loss"] = losses[count]
         return {**values, "row_losses": losses[:count]} if count else values
