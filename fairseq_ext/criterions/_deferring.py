@@ -20,13 +20,13 @@ class Deferring:
     """What one criterion knows of the models that it has been given."""
 
     def __init__(self, criterion: Any, task: Any) -> None:
-        self._criterion, self._task = criterion, task
+        self.criterion, self._task = criterion, task
         self._finder, self._report = HeadFinder(task, _FEWEST_CLASSES), HeadReport()
         self._speech, self._threads = HubertHeads(), set[int]()
         self.is_on = True
 
     def __reduce__(self) -> Any:
-        return Deferring, (self._criterion, self._task)
+        return Deferring, (self.criterion, self._task)
 
     @property
     def is_running(self) -> bool:
@@ -67,7 +67,7 @@ class Deferring:
         # A head that is built in one of its passes is not fused.
         built = {head.site for head in heads if head.built_by}
         for head in (head for head in heads if head.built_by or head.site not in built):
-            self._report.say(model, None, head, self._criterion)
+            self._report.say(model, None, head, self.criterion)
         if must_find and not (heads or is_speech or self._finder.is_pausing(model)):
             self._report.say(model, NO_PROJECTION)
         return result

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,14 +11,16 @@ import torch
 from torch import Tensor
 
 from ..adapters.generation import dictionary_of
-from ..adapters.heads import Call, Result, copied, foreign_heads
-from ..adapters.model import replaced
+from ..adapters.heads import Call, Head, Plan, Result, copied, foreign_heads
+from ..adapters.model import replaced, watching_states
 from ..adapters.protocols import Model, Sample
 from ..adapters.trainer import collectives_started, names_a_collective
 from ..metrics import DUMMY, ForeignReporter, Mean, Perplexity, Statistic, marked
 from ._base import Criterion, Values
 from ._batch import Batch, FusedLoss
+from ._chosen_terms import configs_of
 from ._deferring import Deferring
+from ._flags import own_fields, spelled
 from ._foreign_flags import ForeignConfig, without_unused_flags
 from ._likelihood import Likelihood
 
@@ -33,19 +37,25 @@ class Foreign(Likelihood):
     _reporter_class = ForeignReporter
     _logs_unknown_keys = True
 
-    def __init__(self, cfg: ForeignConfig, criterion: Any) -> None:
+    def __init__(self, cfg: Any, criterion: Any) -> None:
         task: Any = getattr(criterion, "task", None)
         super().__init__(cfg, task)
         self.statistics = tuple(x for x in self.statistics if x not in Foreign.statistics)
         self.deferring, self._kind = Deferring(criterion, task or criterion), type(criterion)
         self._unnamed_terms, self._widths = [], dict[int, set[int]]()
-        self._was_called = self._said_scale = False
+        self._was_called, self._has_scaled, self._said = False, False, set[str]()
         self.dynamic_graph |= bool(self.terms)
         self._is_declared = isinstance(getattr(criterion, "communicates", None), bool)
         if self._is_declared:
             self.communicates |= criterion.communicates
         else:
             self.communicates |= names_a_collective([type(x) for x in criterion.modules()])
+        for term in self.terms.values():
+            flags = (
+                field.name for config in configs_of(type(term)) for field in own_fields(config)
+            )
+            if taken := [spelled(name) for name in flags if name not in cfg.offered]:
+                logger.info(f"{taken[0]} is not ours in this job, so our term has its default")
         if self.terms:
             # The trainer finds their weights there.
             criterion.fairseq_ext_terms = self._trained_terms
@@ -69,13 +79,25 @@ class Foreign(Likelihood):
                 "--loss-terms and --report-generation need; leave them out"
             )
         results: list[Result] = []
+        sample = copied(given)
+        self._hooks.on_host.remember({"target": self.on_host(given["target"])}, sample)
+
+        def forward(model: Any, batch: Any, counts: bool = True) -> Result:
+            # A run that is only for the scores must not advance the criterion's own counters.
+            attributes = vars(self.deferring.criterion)
+            before = dict(attributes)
+            try:
+                return self._watched(method, model, batch, *args, **kwargs)
+            finally:
+                if not counts:
+                    attributes.update(before)
 
         def compute(inner: Model, sample: Sample) -> Values:
             call = Call(
                 inner,
                 sample,
                 self.step,
-                forward=lambda *pair: self._watched(method, *pair, *args, **kwargs),
+                forward=forward,
                 deferred=self.deferring.run,
                 # Its code may ask for `model.module`. One of ours would enter the wrapper again.
                 wrapper=inner if issubclass(self._kind, Criterion) else model,
@@ -86,7 +108,7 @@ class Foreign(Likelihood):
             results.append(result)
             return values
 
-        loss, _, ours = self._pass(model, copied(given), compute, reduce=False)
+        loss, _, ours = self._pass(model, sample, compute, reduce=False)
         ((_, size, log),) = results
         if self.step.is_dummy_batch:
             return loss * 0, size * 0, log and {**log, DUMMY: 1}
@@ -116,8 +138,8 @@ class Foreign(Likelihood):
             )
         # The terms are sums, and the criterion's loss may be a mean with a sample size of 1.
         scale, share = size / max(1, values["sample_size"]), call.likelihood_share
-        if not (self._said_scale or self.step.is_dummy_batch):
-            self._said_scale = True
+        if not (self._has_scaled or self.step.is_dummy_batch):
+            self._has_scaled = True
             if scale != 1:
                 logger.info(
                     f"{self._kind.__name__} gives a sample size of {float(size):g} for "
@@ -126,7 +148,9 @@ class Foreign(Likelihood):
         own, added = share * sum(x[0] for x in call.results), scale * values["loss"]
         logs, log = [x[2] for x in call.results], dict(log)
         if "loss" in log:
-            log["loss"] = share * sum(x["loss"] for x in logs) + torch.as_tensor(added).detach()
+            # The log may have a sample size of its own, as for a sum where the loss is a mean.
+            logged = log.get("sample_size", size) / max(1, values["sample_size"]) * values["loss"]
+            log["loss"] = share * sum(x["loss"] for x in logs) + torch.as_tensor(logged).detach()
         if "nll_loss" in log and len(logs) > 1:
             log["nll_loss"] = sum(x["nll_loss"] for x in logs) / len(logs)
 
@@ -137,17 +161,50 @@ class Foreign(Likelihood):
 
     def _run_models(self, plan: Any, teachers: Sequence[Model]) -> Batch:
         target, classes = plan.sample["target"], len(dictionary_of(plan.model, self.task) or ())
-        heads, taught = foreign_heads(
-            plan,
-            teachers,
-            self._runner.layout,
-            host=self.on_host(target),
-            pad=self.padding_idx,
-            prefix=self.cfg.ignore_prefix_size,
-            widths=self._widths.setdefault(classes, {classes}),
+        watching: Any = watching_states(plan.model) if plan.states else nullcontext({})
+        with watching as states:
+            found = foreign_heads(
+                plan,
+                teachers,
+                self._runner.layout,
+                host=self.on_host(target),
+                pad=self.padding_idx,
+                prefix=self.cfg.ignore_prefix_size,
+                widths=self._widths.setdefault(classes, {classes}),
+            )
+        # A criterion may ignore --sentence-avg, as nat_loss does.
+        if self.cfg.sentence_avg and not self.step.is_dummy_batch:
+            self.cfg.sentence_avg = bool(plan.results[0][1] == len(target))
+        if found is None:
+            batch = super()._run_models(plan, teachers)
+        else:
+            batch = Batch(plan, found[0], teachers=found[1], _states=states)
+        if not self.cfg.sentence_avg:
+            batch.size_per_sentence = batch.heads[0].ntokens / len(target)
+        return batch
+
+    def run(self, plan: Plan) -> Batch:
+        """Where the criterion has not run the model on the batch as it was given."""
+        name = self._kind.__name__
+        if "prev_target" in plan.sample:
+            raise ValueError(
+                f"--loss-terms needs a non-autoregressive model's scores for the batch as the task "
+                f"gives it, and {name} changes that first; leave the flag out"
+            )
+        self._say_once(
+            f"{name} does not score the batch as it is, so the terms take their own pass"
         )
-        size = 1 if self.cfg.sentence_avg else heads[0].ntokens / len(target)
-        return Batch(plan, heads, size, teachers=taught, _states=plan.found_states)
+        return Batch(plan, self._heads(plan, self.cfg.ignore_prefix_size, False))
+
+    def run_teacher(self, teacher: Model, plan: Plan) -> Head:
+        return replace(
+            self.run(Plan(teacher, plan.sample, logits=plan.logits)).heads[0], output=None
+        )
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            logger.info(message)
 
     def score(self, batch: Batch, losses: Mapping[str, FusedLoss], weight: float) -> Values:
         """Of the terms alone."""

@@ -12,8 +12,7 @@ from typing import Any
 from fairseq.dataclass.utils import gen_parser_from_dataclass, merge_with_parent
 from omegaconf import DictConfig, OmegaConf
 
-from ..compat.older import settings_of
-from ._flags import add_flags, defaults_of, flags_of, own_fields
+from ._flags import add_flags, defaults_of, flags_of, own_fields, read_names, spelled
 from ._likelihood import LikelihoodConfig
 from ._sentences import GenerationConfig
 from ._weighted_data import DataConfig
@@ -21,8 +20,10 @@ from ._weighted_data import DataConfig
 
 @dataclass
 class ForeignConfig(GenerationConfig, LikelihoodConfig):
-    """The last three are no flags here. Two are read from the criterion itself."""
+    """These four are no flags here. The last two are read from the criterion itself."""
 
+    flags_of_others: Any = None
+    """Those of our names that another part of the job has taken on the command line."""
     train_subset: Any = ""
     sentence_avg: bool = False
     ignore_prefix_size: int = 0
@@ -32,8 +33,6 @@ class ForeignConfig(GenerationConfig, LikelihoodConfig):
 _NOT_OFFERED = {field.name for field in own_fields(DataConfig)}
 _NOT_OFFERED |= {"sentence_avg", "ignore_prefix_size", "regression_target"}
 _NOT_OFFERED |= {"classification_head_name"}
-# A term may share its settings with the task, but these would start something unasked.
-_SWITCHES = {field.name for field in own_fields(ForeignConfig)}
 
 
 def offered(criterion: Any) -> list[str]:
@@ -70,7 +69,12 @@ def add_our_args(parser: Any, criterion: type) -> None:
     def parse_known_args(*args: Any, **kwargs: Any) -> Any:
         del parser.parse_known_args
         flags: Any = ForeignConfig()
-        flags._get_all_attributes = lambda: offered(criterion)
+        names = [name for name in offered(criterion) if name != "flags_of_others"]
+        # fairseq hands every value to each config that has a field of its name.
+        known = {x for action in parser._actions for x in (action.dest, *action.option_strings)}
+        if taken := [name for name in names if {name, spelled(name)} & known]:
+            parser.set_defaults(flags_of_others=",".join(taken))
+        flags._get_all_attributes = lambda: [name for name in names if name not in taken]
         group = parser.add_argument_group("fairseq-ext", argument_default=argparse.SUPPRESS)
         gen_parser_from_dataclass(group, flags, delete_default=True)
         return parser.parse_known_args(*args, **kwargs)
@@ -82,14 +86,14 @@ def add_our_args(parser: Any, criterion: type) -> None:
 def our_config(cfg: Any, criterion: Any) -> ForeignConfig:
     """`cfg` is what the registry gave: Hydra's config, a dataclass or all the job's flags."""
     ours: Any = ForeignConfig()
-    task = getattr(criterion, "task", None)
-    of_task, settings = flags_of(type(task)), getattr(task, "args", None) or settings_of(task)
-    for name in offered(type(criterion)):
-        value = getattr(cfg, name, None)
-        is_the_tasks = name in of_task & _SWITCHES and getattr(settings, name, None) == value
-        if value is not None and not is_the_tasks:
+    taken = read_names(getattr(cfg, "flags_of_others", None))
+    ours.offered = [name for name in offered(type(criterion)) if name not in taken]
+    for name in ours.offered:
+        if (value := getattr(cfg, name, None)) is not None:
             setattr(ours, name, value)
-    ours.sentence_avg = bool(getattr(criterion, "sentence_avg", False))
+    job = cfg._get_root() if isinstance(cfg, DictConfig) else None
+    settings = criterion, cfg, getattr(job, "optimization", None)
+    ours.sentence_avg = any(getattr(x, "sentence_avg", False) for x in settings)
     ours.ignore_prefix_size = getattr(criterion, "ignore_prefix_size", 0)
     # For --bpe and --tokenizer, which are built from a namespace as from their own configs.
     ours._get_root = getattr(cfg, "_get_root", partial(SimpleNamespace, bpe=cfg, tokenizer=cfg))

@@ -1,13 +1,17 @@
 """Terms on someone else's criterion, against our drop-in and against formulas."""
 
+import copy
 import importlib
+import logging
 import pickle
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from fairseq import metrics
 from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
+from fairseq.optim.lr_scheduler import LegacyFairseqLRScheduler, register_lr_scheduler
 
 from fairseq_ext.adapters.trainer import names_a_collective
 from tests.criterions.test_fused_names import under_another_name
@@ -198,25 +202,113 @@ def test_a_head_that_cannot_be_told_is_refused_until_it_is_declared(data):
     assert_same_loss(criterion(model, sample)[0], expected, model)
 
 
-def test_of_several_passes_that_on_the_batch_itself_counts(data):
-    def forward(self, model, sample, reduce=True):
-        inputs = sample["net_input"]
-        with torch.no_grad():
-            model(**inputs)
-        other = model(**{**inputs, "src_tokens": inputs["src_tokens"].roll(1, 0)})[0]
-        own = model(**{**inputs, **{x: inputs[x].clone() for x in sample.get("copied", ())}})[0]
-        return F.cross_entropy(own.mT, sample["target"]) + other.mean(), sample["ntokens"], {}
+def with_forward(data, flags, forward):
+    """A job whose criterion has that method, and the loss that it has without us."""
+    setup = build(data, f"{TRANSFORMER} {flags} --criterion fused_unedited")
+    wrapped = vars(setup.criterion)["forward"]
+    vars(setup.criterion)["forward"] = partial(wrapped.func, wrapped.args[0], forward)
+    return setup
 
-    kind = type("Several", (CRITERION_REGISTRY["unedited"],), {"forward": forward})
-    importlib.import_module("fairseq.criterions").register_criterion("several")(kind)
-    flags = f"{TRANSFORMER} --criterion fused_several --loss-terms confidence"
-    kind.__init__ = lambda self, task: CRITERION_REGISTRY["unedited"].__init__(self, task, 0, 0)
-    _, model, criterion, sample = build(data, flags)
-    logits = model(**sample["net_input"])[0][sample["target"] != 1]
-    expected = forward(None, model, sample)[0] + own_terms.of_logits(logits).sum()
-    assert_same_loss(criterion(model, sample)[0], expected, model)
-    with pytest.raises(ValueError, match="several passes, on different input"):
-        criterion(model, {**sample, "copied": ["src_tokens"]})
+
+def summed(model, inputs, target):
+    logits = model(**inputs)[0]
+    return F.cross_entropy(logits.mT, target, ignore_index=1, reduction="sum")
+
+
+def shuffled(model, sample):
+    order = torch.randperm(len(sample["target"]))
+    inputs = {key: x[order] for key, x in sample["net_input"].items()}
+    return summed(model, inputs, sample["target"][order])
+
+
+def dropping_words(model, sample):
+    tokens = sample["net_input"]["prev_output_tokens"]
+    tokens.masked_fill_((torch.rand(tokens.shape) < 0.5) & (tokens > 3), 3)
+    return summed(model, sample["net_input"], sample["target"])
+
+
+def beside_other_passes(model, sample):
+    inputs = sample["net_input"]
+    with torch.no_grad():
+        model(**inputs)
+    other = summed(
+        model, {**inputs, "src_tokens": inputs["src_tokens"].roll(1, 0)}, sample["target"]
+    )
+    return other + summed(model, {key: x.clone() for key, x in inputs.items()}, sample["target"])
+
+
+@pytest.mark.parametrize("loss", [shuffled, dropping_words, beside_other_passes])
+def test_terms_see_the_batch_as_it_was_given(data, teacher, caplog, loss):
+    caplog.set_level(logging.INFO)
+    flags = f"--loss-terms r3f,margin,everything --eps 50% --teacher-path {teacher}"
+    _, model, criterion, sample = with_forward(
+        data, flags, lambda model, batch: (loss(model, batch), batch["ntokens"], {})
+    )
+    drop_in = build(data, f"{TRANSFORMER} {flags} {DROP_IN}").criterion
+    torch.manual_seed(5)
+    terms = drop_in(model, sample)[0] - summed(model, sample["net_input"], sample["target"])
+    torch.manual_seed(5)
+    expected = loss(model, copy.deepcopy(sample)) + terms
+    torch.manual_seed(5)
+    assert_same_loss(criterion(model, sample)[0], expected, model, tolerance=1e-3)
+    assert ("the terms take their own pass" in caplog.text) == (loss is not beside_other_passes)
+
+
+def test_flat_scores_are_refused_and_a_doubled_batch_can_be_declared(data):
+    def doubled(model, batch):
+        inputs = {key: torch.cat([x, x]) for key, x in batch["net_input"].items()}
+        return summed(model, inputs, torch.cat([batch["target"]] * 2)) / 2, batch["ntokens"], {}
+
+    def flat(model, batch):
+        model.register_forward_hook(lambda *x: (x[2][0].transpose(0, 1).flatten(0, 1), None))
+        logits = model(**batch["net_input"])[0]
+        return F.cross_entropy(logits, batch["target"].T.flatten()), 1, {}
+
+    for forward in (flat, doubled):
+        _, model, criterion, sample = with_forward(data, "--loss-terms r3f --eps 50%", forward)
+        with pytest.raises(ValueError, match=r"no scores of shape.*fused_head"):
+            criterion(model, sample)
+    weight = model.decoder.output_projection.weight
+    model.fused_head = lambda **inputs: (model(**inputs, features_only=True)[0], weight, None)
+    drop_in = build(data, f"{TRANSFORMER} --loss-terms r3f --eps 50% {DROP_IN}").criterion
+    assert_same_loss(criterion(model, sample)[0], drop_in(model, sample)[0], model)
+
+
+def test_the_log_may_have_another_sample_size_and_counters_advance_once(data):
+    def forward(model, batch):
+        criterion.calls = getattr(criterion, "calls", 0) + 1
+        loss, size = summed(model, batch["net_input"], batch["target"]), batch["ntokens"]
+        return loss / size, 1, {"loss": loss.data, "sample_size": size}
+
+    _, model, criterion, sample = with_forward(data, "--loss-terms r3f --eps 50%", forward)
+    criterion(model, sample)
+    loss, _, log = criterion(model, sample)
+    torch.testing.assert_close(log["loss"] / log["sample_size"], loss)
+    assert criterion.calls == 2
+
+
+def test_sentence_avg_is_read_from_the_job_if_the_criterion_follows_it(data):
+    flags = f"{TRANSFORMER} --sentence-avg --loss-terms confidence --criterion fused_two_passes"
+    for size in (5, 1):
+        _, model, criterion, sample = build(data, flags)
+        wrapped = vars(criterion)["forward"]
+        own = lambda *x, size=size: (0 * wrapped.args[1](*x)[0], size, {})  # noqa: B023, E731
+        total = own_terms.of_logits(model(**sample["net_input"])[0][sample["target"] != 1]).sum()
+        expected = total if size == 5 else total / sample["ntokens"]
+        torch.testing.assert_close(wrapped.func(wrapped.args[0], own, model, sample)[0], expected)
+
+
+def test_another_parts_flag_of_one_of_our_names_is_not_ours(data):
+    @register_lr_scheduler("with_our_names")
+    class WithOurNames(LegacyFairseqLRScheduler):
+        @staticmethod
+        def add_args(parser):
+            parser.add_argument("--eps", type=float, default=1e-8)
+            parser.add_argument("--log-terms", action="store_true")
+
+    flags = f"{SMOOTHED} --loss-terms r3f"
+    ours = f"{flags} --criterion fused_unedited --lr-scheduler with_our_names --log-terms"
+    assert_same_outcome(outcome(data, ours), outcome(data, f"{flags} {DROP_IN}"))
 
 
 def test_a_criterion_with_no_scores_for_the_targets_positions_is_refused(data):

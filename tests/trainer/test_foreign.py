@@ -42,7 +42,7 @@ def job(data, folder, name, flags, prelude=(), **how):
 @pytest.mark.sampled("update-freq 2")
 def test_two_ranks_with_terms_and_scores_equal_the_drop_in(data, tmp_path, name, flags):
     flags += (
-        " --label-smoothing 0.1 --loss-terms r3f --eps 50% --loss-ramps r3f=2 --max-epoch 1"
+        " --label-smoothing 0.1 --loss-terms r3f --eps 50% --loss-ramps r3f=2 --max-update 2"
         " --term-gradients-every 1 --batch-size 9 --report-generation bleu,chrf"
         " --generation-max-len-b 5 --best-checkpoint-metric chrf --no-save"
     )
@@ -77,6 +77,13 @@ def test_a_criterion_that_communicates_stops_with_the_reason(data, tmp_path, nam
     assert_all_stop(ours, "the criterion may communicate", rank=1)
 
 
+def test_a_criterion_with_parameters_cannot_skip_a_batch_under_torchs_ddp(data, tmp_path):
+    flags = "--ddp-backend pytorch_ddp --update-freq 2 --max-update 3 --batch-size 4"
+    how = {"ranks": 2, "timeout": 100, "check": False}
+    ours = job(data, tmp_path, "fused_learning", flags, out_of_memory(3), **how)
+    assert_all_stop(ours, "for a criterion's parameters", rank=1)
+
+
 @resumes_exactly
 def test_a_run_resumes_exactly_and_its_checkpoint_opens_under_the_plain_name(data, tmp_path):
     flags = "--dropout 0.2 --fp16 --fp16-init-scale 4 --optimizer adam --lr 0.01 --loss-terms r3f"
@@ -89,7 +96,8 @@ def test_a_run_resumes_exactly_and_its_checkpoint_opens_under_the_plain_name(dat
     stored = torch.load(path, weights_only=False)["cfg"]["criterion"]
     assert stored["loss_terms"] == "r3f" and "rdrop_alpha" not in stored
     plain = "\"{'criterion': {'_name': 'unedited'}}\""
-    words = f"{data} --user-dir {UNEDITED} --path {path} --cpu --log-format json --task translation --batch-size 8"
+    words = f"{data} --user-dir {UNEDITED} --path {path} --cpu --log-format json"
+    words += " --task translation --batch-size 8"
     how = {"prelude": [we_are_installed]}
     assert run("validate", f"{words} --model-overrides {plain}", **how).column("loss", "valid")
     scored = f"{words} --criterion fused_unedited --report-generation chrf --generation-max-len-b 5"

@@ -12,7 +12,7 @@ Normalize = Callable[[Any], Tensor]
 """From a model's output to its log-probabilities."""
 
 
-def _version(tensor: Tensor) -> int:
+def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -26,7 +26,7 @@ class _SoftmaxWatch(TorchFunctionMode):
         if getattr(func, "__name__", "") == "log_softmax" and args:
             dim = args[1] if len(args) > 1 else (kwargs or {}).get("dim")
             if dim in (-1, result.dim() - 1):
-                self.latest = args[0], result, _version(result)
+                self.latest = args[0], result, version_of(result)
         return result
 
 
@@ -39,6 +39,6 @@ def scores_of(output: Any, normalize: Normalize | None, wants_logits: bool) -> t
     with _SoftmaxWatch() as watch:
         log_probs = normalize(output)
     logits, result, version = watch.latest or (None, None, None)
-    if logits is not None and log_probs is result and _version(log_probs) == version:
+    if logits is not None and log_probs is result and version_of(log_probs) == version:
         return logits, False
     return log_probs, True

@@ -63,6 +63,9 @@ def obstacle_to_skipping(
         return "slowmo communicates in its passes"
     if criterion_communicates:
         return "the criterion may communicate; one that never does can set communicates = False"
+    # fairseq pauses only the model's wrapper between the batches of an update.
+    if _torch_ddp(trainer.criterion) is not None:
+        return "pytorch_ddp communicates for a criterion's parameters, which legacy_ddp does not"
     if _torch_ddp(trainer.model) is None:
         return None
     if trainer.cfg.distributed_training.broadcast_buffers:

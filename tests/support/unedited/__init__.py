@@ -127,3 +127,14 @@ class Secretive(LabelSmoothedCrossEntropyCriterion):
         result = super().forward(model, sample, reduce)
         globals()["_mean_size"](result[1])
         return result
+
+
+@register_criterion("learning", dataclass=LabelSmoothedCrossEntropyCriterionConfig)
+class Learning(LabelSmoothedCrossEntropyCriterion):
+    def __init__(self, task):
+        super().__init__(task, False, 0)
+        self.factor = torch.nn.Parameter(torch.ones(1))
+
+    def forward(self, model, sample, reduce=True):
+        loss, size, log = super().forward(model, sample, reduce)
+        return loss * self.factor[0], size, log
