@@ -83,8 +83,8 @@ def _steps(formula: Loss) -> dict[str, Step]:
     return {**steps, "plain": step_of(formula, inputs)}
 
 
-def _timed(formula: Loss) -> list[str]:
-    usual, kept = compare_both_ways(partial(_steps, formula), rounds=2)
+def on_the_cpu(name: str) -> str:
+    usual, kept = compare_both_ways(partial(_steps, FORMULAS[name]), rounds=2)
     ours, plain = usual[OURS], usual["plain"]
     memory = (
         f"{plain.megabytes:,.0f} → {ours.megabytes:,.0f}",
@@ -92,12 +92,8 @@ def _timed(formula: Loss) -> list[str]:
     )
     times = f"{plain.seconds:.2f} → {ours.seconds:.2f}", f"{plain.seconds / ours.seconds:.2f}"
     speeds = (f"{kept['plain'].seconds / kept[x].seconds:.2f}" for x in (OURS, "compiled"))
-    return [*memory, *times, *speeds]
-
-
-def on_the_cpu() -> str:
     header = ["Extra MB", "× plain", "Seconds", "Speed", "Speed, kept", "Compiled, kept"]
-    return table([str(_CPU), *header], [[name, *_timed(x)] for name, x in FORMULAS.items()])
+    return table([str(_CPU), *header], [[name, *memory, *times, *speeds]])
 
 
 def _head(loss: Loss) -> Cost:

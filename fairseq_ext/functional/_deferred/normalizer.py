@@ -76,6 +76,8 @@ class _SoftmaxAndPicks(SoftmaxObjective):
     def _add_picks(self, tile: Tensor, rows: slice) -> None:
         if self.others is not None:
             tile[0, :, : self.targets.width] += self.others[rows]
+            # The first rows come last, and the products then have its room.
+            self.others = self.others if rows.start else None
         if self.picks is not None and tile.numel():
             (_, height, columns), own = tile.shape, self.picks.rows - rows.start
             gradients = self.picks.gradients.where((own >= 0) & (own < height), 0)
@@ -141,15 +143,19 @@ class _Sums(torch.autograd.Function):
     def backward(ctx: Any, upstream: Any, offsets: Any) -> tuple[Tensor | None, ...]:
         held = ctx.held
         inbox = vars(held).get("inboxes", {}).get(torch._C._current_graph_task_id()) or Inbox()
-        for reduction in inbox.reductions:
-            reduction.differentiate(inbox.reductions)
-        tiles, others, held.tiles, inbox.gradient = held.tiles, inbox.gradient, None, None
-        if upstream is None and offsets is None and not inbox.picks:
-            if others is None:
-                return (None,) * 4
+        is_unused = upstream is None and offsets is None and not inbox.picks
+        try:
+            for reduction in inbox.reductions:
+                reduction.differentiate(inbox.reductions, held if is_unused else None)
+        finally:  # they may be half overwritten
+            tiles, held.tiles = held.tiles, None
+        if is_unused:
             del tiles
+            gradient, inbox.gradient = inbox.gradient, None
+            if gradient is None:
+                return (None,) * 4
             features, weight, _ = held.projection.tensors
-            return None, *project_back(others, features, weight, ctx.needs_input_grad[1:])
+            return None, *project_back(gradient, features, weight, ctx.needs_input_grad[1:])
         held.check()
         projection, objective, stats = held.projection, held.objective, held.stats
         upstream, offsets = (
@@ -159,7 +165,7 @@ class _Sums(torch.autograd.Function):
             index = torch.arange(len(upstream), device=upstream.device)
             picks = _with_the_likeliest(_Picks(index, stats["argmax"][0], upstream), inbox.picks)
             # Where finding them takes no wait, rows with no gradient are not projected again.
-            if upstream.is_cpu and others is None and (tiles is None or len(tiles) > 1):
+            if upstream.is_cpu and inbox.gradient is None and (tiles is None or len(tiles) > 1):
                 live = (upstream != 0) | (offsets != 0)
                 live[picks.rows[picks.gradients != 0]] = True
                 if not live.all():
@@ -170,10 +176,8 @@ class _Sums(torch.autograd.Function):
             tiles = tiles or _tiles(objective, projection, index)
             objective.targets = Targets(stats["argmax"][0], projection.width)
             objective.picks, objective.offsets = picks, offsets.contiguous()
-            objective.others = others
-            gradients = tiles.differentiate(ctx.needs_input_grad[1:], stats, upstream)[1]
-            objective.others = None
-            return None, *gradients
+            objective.others, inbox.gradient = inbox.gradient, None
+            return None, *tiles.differentiate(ctx.needs_input_grad[1:], stats, upstream)[1]
 
 
 class _Pick(torch.autograd.Function):

@@ -185,9 +185,17 @@ class Program:
         self.exact = True
         return self.evaluate(matrices)[0]
 
-    def differentiate(self, upstream: Sequence[Tensor], totals: dict[Any, Tensor]) -> None:
-        """Add each gradient to its total: a source's under itself, and a tensor's by its place."""
-        matrices = self._matrices()
+    def differentiate(
+        self, upstream: Sequence[Tensor], totals: dict[Any, Tensor], spare: Source | None
+    ) -> None:
+        """Add each gradient to its total: a source's under itself, and a tensor's by its place.
+
+        The logits of `spare` are needed no more, and may become its total.
+        """
+        matrices, uses = self._matrices(), [rows for x, rows in self.inputs if x is spare]
+        is_read_once = len(uses) == 1 and isinstance(uses[0], range)
+        if not (spare and is_read_once and spare.count == self.count) or spare in totals:
+            spare = None
         for own, (_, gradients) in self._blocks(matrices, upstream):
             for n, gradient in zip(sorted(self.wanted), gradients, strict=True):
                 (source, rows), matrix = self.inputs[n], matrices[n]
@@ -198,6 +206,9 @@ class Program:
                 is_all = isinstance(rows, range) and len(rows) == len(matrix)
                 if key not in totals and is_all and _has_own_memory(gradient, gradients):
                     totals[key] = gradient
+                    continue
+                if source is spare:
+                    take(totals.setdefault(key, matrix), rows).copy_(gradient)
                     continue
                 if key not in totals:
                     totals[key] = matrix.new_zeros(matrix.shape, dtype=dtype)

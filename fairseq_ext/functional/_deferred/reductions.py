@@ -26,8 +26,11 @@ class _Waiting:
     is_done: bool = False
 
     @not_compiled
-    def differentiate(self, others: list[_Waiting]) -> dict[int, Tensor]:
-        """With those of `others` that have as many rows. Returns plain tensors' gradients."""
+    def differentiate(self, others: list[_Waiting], spare: Held | None = None) -> dict[int, Tensor]:
+        """With those of `others` that have as many rows. Returns plain tensors' gradients.
+
+        Only `others` still need the logits that `spare` keeps.
+        """
         group = [x for x in others if not x.is_done and len(x.upstream) == len(self.upstream)]
         if not group:
             return {}
@@ -37,8 +40,10 @@ class _Waiting:
         totals: dict[Any, Any] = {
             x: y.gradient for x, y in inboxes.items() if y.gradient is not None
         }
+        is_last = all(x.is_done or x in group for x in others)
+        done = next((x for x in sources if is_last and x.normalizer.held is spare), None)
         with without_autocast(self.upstream.device):
-            program.differentiate([x.upstream for x in group], totals)
+            program.differentiate([x.upstream for x in group], totals, done)
         for source, inbox in inboxes.items():
             inbox.gradient = totals.pop(source)
         for x in group:
