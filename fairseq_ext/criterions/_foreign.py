@@ -149,7 +149,8 @@ class Foreign(Likelihood):
         logs, log = [x[2] for x in call.results], dict(log)
         if "loss" in log:
             # The log may have a sample size of its own, as for a sum where the loss is a mean.
-            logged = log.get("sample_size", size) / max(1, values["sample_size"]) * values["loss"]
+            own_size: Any = log.get("sample_size", size)
+            logged = own_size / max(1, values["sample_size"]) * values["loss"]
             log["loss"] = share * sum(x["loss"] for x in logs) + torch.as_tensor(logged).detach()
         if "nll_loss" in log and len(logs) > 1:
             log["nll_loss"] = sum(x["nll_loss"] for x in logs) / len(logs)

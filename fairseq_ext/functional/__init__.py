@@ -16,6 +16,7 @@ from ._deferred import (
     built,
     deferred_linear,
     deferring,
+    kept_lately,
     patch,
     shared_grids,
     smoothed_nll_loss,

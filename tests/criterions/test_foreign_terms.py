@@ -250,7 +250,7 @@ def test_terms_see_the_batch_as_it_was_given(data, teacher, caplog, loss):
     torch.manual_seed(5)
     expected = loss(model, copy.deepcopy(sample)) + terms
     torch.manual_seed(5)
-    assert_same_loss(criterion(model, sample)[0], expected, model, tolerance=1e-3)
+    assert_same_loss(criterion(model, copy.deepcopy(sample))[0], expected, model, tolerance=1e-3)
     assert ("the terms take their own pass" in caplog.text) == (loss is not beside_other_passes)
 
 

@@ -24,6 +24,12 @@ def we_are_installed():
     import fairseq_ext  # noqa: F401
 
 
+def in_small_tiles():
+    from fairseq_ext.functional._engine import tiles
+
+    tiles._CPU_TILE = (1, 8, 8)
+
+
 def job(data, folder, name, flags, prelude=(), **how):
     flags = f"--criterion {name} {flags}"
     return train(
@@ -104,6 +110,15 @@ def test_a_run_resumes_exactly_and_its_checkpoint_opens_under_the_plain_name(dat
     assert run("validate", scored, **how).column("chrf", "valid")[0] is not None
     flags = flags.removesuffix("--loss-terms r3f") + "--max-update 5"
     assert job(data, tmp_path, "unedited", flags).column("num_updates") == [5]
+
+
+@resumes_exactly
+def test_a_run_whose_loss_is_a_row_expression_resumes_exactly(data, tmp_path):
+    flags, how = "--dropout 0.2 --max-update", {"prelude": [in_small_tiles]}
+    unbroken = job(data, tmp_path / "whole", "fused_confident", f"{flags} 4", **how)
+    job(data, tmp_path, "fused_confident", f"{flags} 2", **how)
+    resumed = job(data, tmp_path, "fused_confident", f"{flags} 4", **how)
+    assert_same_weights(resumed.weights, unbroken.weights, tolerance=0)
 
 
 def test_a_non_autoregressive_model_reports_the_bleu_of_fairseq_generate(data, tmp_path):

@@ -11,9 +11,10 @@ from typing import Any
 from fairseq.models import BaseFairseqModel
 from torch import Tensor
 
+from ...functional import shared_grids
 from ..batches import BatchLayout, Inputs, two_views
 from .head import Head
-from .runner import Plan, of_one_kind
+from .runner import Plan, built_alike, of_one_kind
 from .target_head import Candidate, HeadSearch, Key
 from .tokens import lined_up
 
@@ -116,6 +117,8 @@ def foreign_heads(
     call.positions = len(places)
     line_up = partial(lined_up, target=target, host=host, pad=pad, prefix=prefix, places=places)
     views = of_one_kind(passes[: call.views])
+    if len(views) > 1 and not shared_grids([x.scores for x in views], views[0].normalized):
+        views = built_alike(views)
     views[0] = views[0]._replace(reading=call.read and call.read(views[0].output))
     taught = [x._replace(scores=x.scores.detach(), output=None) for x in passes[call.views :]]
     return line_up(call, views), [line_up(Plan(model, sample), [x])[0] for x in taught]

@@ -133,7 +133,11 @@ class Runner:
             self._report.say(model, "its scores are no log-softmax of its logits", heads[-1])
         elif not self._finder.is_pausing(model):
             self._report.say(model, NO_PROJECTION)
-        passes[:] = [x._replace(scores=built(x.scores, "the criterion")) for x in passes]
+        passes[:] = built_alike(passes)
+
+
+def built_alike(passes: list[Pass]) -> list[Pass]:
+    return [x._replace(scores=built(x.scores, "the criterion")) for x in passes]
 
 
 def of_one_kind(passes: list[Pass]) -> list[Pass]:

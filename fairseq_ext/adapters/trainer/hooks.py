@@ -30,7 +30,7 @@ from .host_copies import HostCopies
 from .progress import Progress
 from .step import Step
 from .stored import StoredState
-from .term_faults import TermFaults
+from .term_faults import TermFaults, non_finite
 from .term_gradients import TermGradients
 
 logger = logging.getLogger(__name__)
@@ -185,16 +185,26 @@ class TrainerHooks:
         update = partial(original, trainer, samples, *args, **kwargs)
         if self.monitor is not None:
             update = partial(self.monitor, trainer, update)
-        update = partial(self.faults.around_update, update)
         update = partial(_ours(trainer.get_criterion()).around_update, update)
         if self.gradients.every:
             self.gradients.begin_update(trainer)
-        with (
-            self._stepping(trainer, samples),
-            self.stored.streams.updating(samples),
-            self._bypassed.watching(trainer.model),
-        ):
-            return update()
+        losses = self.faults.losses = []
+        try:
+            with (
+                self._stepping(trainer, samples),
+                self.stored.streams.updating(samples),
+                self._bypassed.watching(trainer.model),
+            ):
+                result = update()
+        except FloatingPointError as error:
+            if problem := non_finite(losses):
+                raise FloatingPointError(f"{problem}; {error}") from error
+            raise
+        finally:
+            self.faults.losses = None
+        if result is None and (problem := non_finite(losses)):
+            logger.warning(problem)
+        return result
 
     def valid_step(
         self, original: Original, trainer: Trainer, sample: Any, *args: Any, **kwargs: Any

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ...functional import kept_lately
 from ..model import KEY, PROGRESS, changed_dictionaries, fingerprints
 from .precision import precision_state, restore_precision
 from .streams import Streams
@@ -18,6 +19,11 @@ def _patience() -> dict[str, Any]:
     """fairseq-train counts it in the attributes of a function."""
     command = sys.modules.get("fairseq_cli.train", sys.modules["__main__"])
     return getattr(getattr(command, "should_stop_early", None), "__dict__", {})
+
+
+def _weights(trainer: Any) -> Iterator[tuple[str, Any]]:
+    yield from trainer.get_model().named_parameters()
+    yield from trainer.get_criterion().named_parameters("criterion")
 
 
 class StoredState:
@@ -43,6 +49,8 @@ class StoredState:
             "num_updates": trainer.get_num_updates(),
             "streams": self._gathered,
             "patience": dict(_patience()),
+            # Such a head takes other products, whose rounding a resumed run must repeat.
+            "kept_heads": {k: n for k, x in _weights(trainer) if (n := kept_lately.get(x))},
             "precision": precision_state(trainer) if resumable else {},
         }
         own = {**self.data, **self._fingerprints, PROGRESS: progress, "version": VERSION}
@@ -60,6 +68,8 @@ class StoredState:
         # A release that knows no such entry hands an earlier update's on.
         if progress.get("num_updates") == trainer.get_num_updates():
             restore_precision(trainer, progress["precision"])
+            kept = progress.get("kept_heads", {})
+            kept_lately.update({x: kept[name] for name, x in _weights(trainer) if name in kept})
             in_mid_epoch = bool(extra_state["train_iterator"].get("iterations_in_epoch"))
             self.streams.resume(trainer, progress["streams"], in_mid_epoch)
             _patience().update(progress["patience"] if meters else {})

@@ -114,7 +114,7 @@ class _Interception(TorchFunctionMode):
                 return self._defer(partial(func, *args, **kwargs), *args, **kwargs)
             if func is not F.linear and not kwargs and is_head(shape[::-1]):
                 return self._defer(partial(func, *args), args[0], args[1].T)
-        is_guarding = not torch.compiler.is_compiling() and weights.borrowed
+        is_guarding = not torch.compiler.is_dynamo_compiling() and weights.borrowed.data
         if is_guarding and (written := may_write(func, args, kwargs)):
             _before_write(func, written)
         return func(*args, **kwargs)

@@ -20,7 +20,7 @@ _KEEP_CONTIGUOUS = (None, torch.preserve_format, torch.contiguous_format)
 # A head whose logits an expression has needed keeps them from its first use on, so that they are
 # projected once. This many projections with no expression end that.
 _PATIENCE = 8
-_kept_lately = WeakTensorKeyDictionary()
+kept_lately = WeakTensorKeyDictionary()
 
 
 def layout(like: Any, dtype: torch.dtype | None = None, **how: Any) -> Tensor:
@@ -103,7 +103,7 @@ class Source:
     def normalizer(self) -> Normalizer:
         features, weight, _ = linear = self.linear
         if whole := self.will_be_kept:
-            _kept_lately[self._head] -= 1
+            kept_lately[self._head] -= 1
         # A first use with no gradient, as for an accuracy, must still serve a later loss.
         as_projected = torch.inference_mode(features.is_inference())
         with as_projected, torch.enable_grad(), without_autocast(weight.device):
@@ -140,9 +140,9 @@ class Source:
     @property
     def will_be_kept(self) -> bool:
         return bool(
-            _kept_lately.data
+            kept_lately.data
             and self.is_linear
-            and _kept_lately.get(self._head)
+            and kept_lately.get(self._head)
             and self.requires_grad
         )
 
@@ -151,7 +151,7 @@ class Source:
         features, self.is_kept = self.linear.features, True
         with torch.inference_mode(features.is_inference()), torch.no_grad():
             if self.requires_grad:
-                _kept_lately[self._head] = _PATIENCE
+                kept_lately[self._head] = _PATIENCE
             if self.requires_grad and self.normalizer.awaits_backward:
                 return self.normalizer.logits()
             return self._constant_logits

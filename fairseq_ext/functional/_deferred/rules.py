@@ -131,13 +131,17 @@ def _equal(a: Tensor, b: Tensor) -> bool:
     return a.is_set_to(b) or a.equal(b)
 
 
-def same_map(a: Source, b: Source) -> bool:
+def same_map(a: Source, b: Source, by_value: bool = True) -> bool:
     """Whether one weight and bias serve both, in the values and in the gradient."""
     if len(a.origin) != len(b.origin) or not all(map(_is_same, a.origin, b.origin)):
         return False
     pairs: Any = zip(a.linear[1:], b.linear[1:], strict=True)
     return all(
-        x is None or ((x.requires_grad, x.dtype) == (y.requires_grad, y.dtype) and _equal(x, y))
+        x is None
+        or (
+            (x.requires_grad, x.dtype) == (y.requires_grad, y.dtype)
+            and (not by_value or _equal(x, y))
+        )
         for x, y in pairs
     )
 

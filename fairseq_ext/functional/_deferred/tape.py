@@ -65,7 +65,7 @@ class Memory:
 
     @property
     def tape(self) -> Tape:
-        return self._tape.whole
+        return self._tape if self._tape._joined is None else self._tape.whole
 
     def leave_tape(self) -> None:
         """Take its own values, so that it no longer holds the features and the weight."""

@@ -42,7 +42,7 @@ class DeferredLogits(Unbuilt):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not all(issubclass(cls, other) for other in types):
+        if len(types) > 1 and not all(issubclass(cls, other) for other in types):
             return NotImplemented
         return _call(func, args, kwargs or {})
 
@@ -128,7 +128,11 @@ def _operate(func: Any, args: Any, kwargs: dict[str, Any], deferred: list[Any]) 
     tapes, name = [x._memory.tape for x in deferred], name_of(func)
     for tape in tapes:
         tape.recording = known
-        tape.operation = name if known else f"{name}, after a write or under a checkpoint,"
+        tape.operation = (
+            name
+            if known
+            else f"{name}, after a write, under a checkpoint or outside inference_mode,"
+        )
     try:
         result = _set_number(func, args, kwargs) or [func(*args, **kwargs)]
     finally:
@@ -271,24 +275,30 @@ def _whole_rows(x: Any, normalized: bool) -> Grid | None:
     return grid
 
 
-def shared_grids(scores: Sequence[Tensor], normalized: bool) -> list[Grid]:
+def shared_grids(scores: Sequence[Tensor], normalized: bool, by_value: bool = True) -> list[Grid]:
     """Empty unless all are deferred, and one weight and one bias would make them.
 
-    With `normalized`, a log-softmax must have followed the projection.
+    With `normalized`, a log-softmax must have followed the projection. Only `by_value` sees a
+    write through `.data` between two projections, but it waits for the device.
     """
     with torch._C.DisableTorchFunctionSubclass():
         grids = [grid for x in scores if (grid := _whole_rows(x, normalized))]
     if len(grids) < len(scores):
         return []
     first, *others = (grid.recipe.source for grid in grids)
-    return grids if all(other is first or same_map(first, other) for other in others) else []
+    return (
+        grids if all(other is first or same_map(first, other, by_value) for other in others) else []
+    )
 
 
 def unpack(scores: Sequence[Any], normalized: bool) -> Projection:
-    """What makes `scores`, for a loss that goes round them. Failing that, their own values."""
+    """What makes `scores`, for a loss that goes round them. Failing that, their own values.
+
+    Those of separate passes must have been compared by value.
+    """
     # A first reader with no gradient, as for a value to log, must still serve a later loss.
     with torch.enable_grad():
-        if not (grids := shared_grids(scores, normalized)):
+        if not (grids := shared_grids(scores, normalized, by_value=False)):
             return Projection(tuple(built(x, "the criterion") for x in scores))
         with torch._C.DisableTorchFunctionSubclass():
             parts = []

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-borrowed: WeakValueDictionary[int, Any] = WeakValueDictionary()
+borrowed: Any = WeakValueDictionary()
 """The aliases that still share their weight's memory. `_lender` is that and its version."""
 
 

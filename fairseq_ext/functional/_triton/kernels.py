@@ -5,7 +5,7 @@ Counting in runs is what shows the compiler that every load is aligned, whatever
 A tile holds VIEWS views, of which SCORED are scored, and then TEACHERS teachers. SOFT says that the
 temperature is not 1, and `rate` is log₂ e over it. Names in capitals are known at compile time, so
 a term that is off costs nothing. The formulas and the statistics are those of each objective's
-`process`. `make bench ONLY=kernels` counts the instructions of each loop.
+`process`. `tests/benchmarks/test_counts.py` counts the instructions of each loop.
 """
 
 import triton

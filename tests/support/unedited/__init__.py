@@ -138,3 +138,11 @@ class Learning(LabelSmoothedCrossEntropyCriterion):
     def forward(self, model, sample, reduce=True):
         loss, size, log = super().forward(model, sample, reduce)
         return loss * self.factor[0], size, log
+
+
+@register_criterion("confident", dataclass=LabelSmoothedCrossEntropyCriterionConfig)
+class Confident(LabelSmoothedCrossEntropyCriterion):
+    def compute_loss(self, model, net_output, sample, reduce=True):
+        loss, nll = super().compute_loss(model, net_output, sample, reduce)
+        log_p = model.get_normalized_probs(net_output, log_probs=True)
+        return loss + 0.1 * (log_p.exp() * log_p).sum(), nll
