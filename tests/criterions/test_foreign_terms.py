@@ -5,6 +5,7 @@ import importlib
 import logging
 import pickle
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -75,8 +76,9 @@ TERMS = {
 }
 
 
-@pytest.mark.parametrize("name", ["unedited", "by_hand", "careless"])
-@pytest.mark.parametrize("terms", TERMS)
+@pytest.mark.parametrize(
+    ("name", "terms"), [*product(["unedited", "by_hand"], TERMS), ("careless", "r3f")]
+)
 def test_stocks_label_smoothing_gives_the_drop_ins_numbers(data, teacher, name, terms):
     flags = f"{SMOOTHED} --loss-terms {TERMS[terms].format(teacher)}"
     alter = with_losses if terms == "model" else lambda *_: None

@@ -33,11 +33,11 @@ def fused(target, **options):
     return loss
 
 
-@on_backends
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("kl_on_ignored", [False, True])
-def test_two_view_loss_matches_the_formula(backend, device, dtype, reduction, kl_on_ignored):
-    inputs, target = problem(views=2, device=device)
+def test_two_view_loss_matches_the_formula(reduction, kl_on_ignored):
+    """It only calls `linear_objective`, whose tests cover each back end and dtype."""
+    inputs, target = problem(views=2)
 
     def plain(a, b, *projection):
         a, b = F.linear(a, *projection), F.linear(b, *projection)
@@ -50,9 +50,8 @@ def test_two_view_loss_matches_the_formula(backend, device, dtype, reduction, kl
         reduction=reduction,
         kl_on_ignored=kl_on_ignored,
         tile_rows=4,
-        backend=backend,
     )
-    assert_within_budget(ours, plain, inputs, dtype)
+    assert_within_budget(ours, plain, inputs, torch.float64)
 
 
 def test_reported_sums():

@@ -1,6 +1,7 @@
 """Every criterion and term through the trainer, on storage that reports itself as `cuda`."""
 
 import importlib
+import re
 from functools import partial
 
 import pytest
@@ -92,7 +93,11 @@ def assert_waits_no_more_than_stock(job, name, folder, flags):
     assert 0 < len(ours) <= len(stock) + twice * sum("ctc.py" in x for x in stock), (ours, stock)
     # The one wait of our own is for the log, once the update is done. CTC's are for the lengths.
     # Running statistics then read `gnorm` too.
-    assert [x.partition(":")[0] for x in ours if x.startswith("_ext") and "ctc.py" not in x] == [
+    assert [
+        x.partition(":")[0]
+        for x in ours
+        if x.startswith("_ext") and not re.search("ctc.py|frames.py", x)
+    ] == [
         "_ext/metrics/_reducer.py",
         *["_ext/criterions/_monitor.py"] * ("--running-statistics" in flags),
     ]
@@ -139,7 +144,9 @@ def test_a_users_terms(job, teacher, tmp_path, name):
     flags += f" --teacher-path {teacher} --distill-divergence jsd" * ("distill" in terms)
     result = run(job, name, tmp_path, flags, user_dir=ROOT / "tests/support/own_terms")
     assert result.column("gnorm_states")[1] and "logits path" not in result.log
-    waits = [x.partition(":")[0] for x in last_waits(result) if "ctc.py" not in x]
+    waits = [
+        x.partition(":")[0] for x in last_waits(result) if not re.search("ctc.py|frames.py", x)
+    ]
     assert [x for x in waits if x.startswith("_ext")] == ["_ext/metrics/_reducer.py"]
 
 

@@ -28,6 +28,8 @@ def uncompiled(module: Any) -> Any:
 
 def unwrap(model: Any) -> Any:
     """Without its data-parallel wrappers. One from `torch.compile` stays, so that it is used."""
+    if isinstance(model, BaseFairseqModel):
+        return model
     return next((m for m in model.modules() if isinstance(uncompiled(m), BaseFairseqModel)), model)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
 from typing import Any
 
 import torch
@@ -47,8 +46,11 @@ def refuse_if_unshardable(trainer: Any, obstacle: str | None) -> None:
 
 
 def _torch_ddp(model: torch.nn.Module) -> DistributedDataParallel | None:
-    wrappers = islice(model.modules(), 3)
-    return next((m for m in wrappers if isinstance(m, DistributedDataParallel)), None)
+    """fairseq puts a wrapper of its own around it."""
+    wrapper: Any = model
+    while wrapper is not None and not isinstance(wrapper, DistributedDataParallel):
+        wrapper = wrapper._modules.get("module", wrapper._modules.get("_orig_mod"))
+    return wrapper
 
 
 def obstacle_to_skipping(
