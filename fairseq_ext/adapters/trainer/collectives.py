@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -22,7 +23,11 @@ def collectives_started() -> int:
     if not (dist.is_available() and dist.is_initialized()):
         return 0
     groups: Any = dist.distributed_c10d._world.pg_map
-    return sum(group._get_sequence_number_for_group() for group in groups)
+    total = 0
+    for group in groups:
+        with suppress(RuntimeError):  # back ends such as MPI do not count
+            total += group._get_sequence_number_for_group()
+    return total
 
 
 def _names(code: CodeType) -> Iterator[str]:
