@@ -14,6 +14,7 @@ from ._deferred import (
     Site,
     borrowed_linear,
     built,
+    compared,
     deferred_linear,
     deferring,
     kept_lately,

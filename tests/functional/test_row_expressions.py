@@ -251,3 +251,33 @@ def test_a_compiler_that_fails_leaves_eager_blocks_and_one_warning(compiled, mon
     assert len([x for x in caught if "could not compile" in str(x.message)]) == 1
     monkeypatch.setattr(blocks, "_COMPILED_DEVICE", "cuda")
     torch.testing.assert_close(found, (of_batches(with_an_expression), of_batches(with_a_term)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x + 100,
+        lambda x: x + (torch.arange(V) > 1) * 1e4,
+        lambda x: x.masked_fill(torch.arange(V) == 1, -1e9),
+    ],
+)
+def test_what_follows_a_cast_to_fp32_is_not_rounded_to_the_heads_precision(dtype, change):
+    hidden, weight = (x.detach().to(dtype) for x in inputs()[:2])
+    target, losses = torch.arange(hidden.shape[:-1].numel()) % (V - 2) + 2, []
+    for project in (F.linear, deferred_linear):
+        logits = change(project(hidden.flatten(0, -2), weight).float())
+        losses.append(F.cross_entropy(logits, target, label_smoothing=0.1))
+    torch.testing.assert_close(*losses, rtol=1e-5, atol=0)
+    assert not is_built(logits)
+
+
+@pytest.mark.parametrize("learns", [True, False])
+def test_a_head_whose_rows_are_compared_with_their_own_values_gathers_those_exactly(learns):
+    hidden, weight = torch.randn(400, 64, requires_grad=learns), torch.randn(1000, 64) / 8
+    best = F.linear(hidden, weight).argmax(-1, keepdim=True)
+    for _ in range(2):
+        log_p = deferred_linear(hidden, weight).log_softmax(-1)
+        own, highest = log_p.gather(-1, best), log_p.max(-1, keepdim=True).values
+        counts = int((log_p > own).sum()), int((log_p == highest).sum())
+    assert counts == (0, 400) and not is_built(log_p)

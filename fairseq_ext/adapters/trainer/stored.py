@@ -6,13 +6,15 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ...functional import kept_lately
+from ...functional import compared, kept_lately
 from ..model import KEY, PROGRESS, changed_dictionaries, fingerprints
 from .precision import precision_state, restore_precision
 from .streams import Streams
 
 VERSION = 1
 DATA_WEIGHTS = "data_weights"
+# What earlier batches have shown of each head decides its rounding, which a resumed run repeats.
+_HEADS = {"kept_heads": kept_lately, "compared_heads": compared}
 
 
 def _patience() -> dict[str, Any]:
@@ -49,8 +51,10 @@ class StoredState:
             "num_updates": trainer.get_num_updates(),
             "streams": self._gathered,
             "patience": dict(_patience()),
-            # Such a head takes other products, whose rounding a resumed run must repeat.
-            "kept_heads": {k: n for k, x in _weights(trainer) if (n := kept_lately.get(x))},
+            **{
+                kind: {name: known[x] for name, x in _weights(trainer) if x in known}
+                for kind, known in _HEADS.items()
+            },
             "precision": precision_state(trainer) if resumable else {},
         }
         own = {**self.data, **self._fingerprints, PROGRESS: progress, "version": VERSION}
@@ -68,8 +72,9 @@ class StoredState:
         # A release that knows no such entry hands an earlier update's on.
         if progress.get("num_updates") == trainer.get_num_updates():
             restore_precision(trainer, progress["precision"])
-            kept = progress.get("kept_heads", {})
-            kept_lately.update({x: kept[name] for name, x in _weights(trainer) if name in kept})
+            for kind, known in _HEADS.items():
+                saved = progress.get(kind, {})
+                known.update({x: saved[name] for name, x in _weights(trainer) if name in saved})
             in_mid_epoch = bool(extra_state["train_iterator"].get("iterations_in_epoch"))
             self.streams.resume(trainer, progress["streams"], in_mid_epoch)
             _patience().update(progress["patience"] if meters else {})

@@ -9,6 +9,6 @@ would have. `recipe` says what the rows are instead, `rules` how an operation ch
 from .interception import Deferral, Site, deferring
 from .linear import borrowed_linear, deferred_linear
 from .patches import patch
-from .recipe import kept_lately
+from .recipe import compared, kept_lately
 from .smoothing import smoothed_nll_loss
 from .tensor import built, shared_grids, unpack

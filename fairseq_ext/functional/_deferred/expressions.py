@@ -55,6 +55,8 @@ def _result(function: Any, args: Sequence[Any], like: Tensor, **options: Any) ->
     grid = Grid.of(recipe, like.shape, like.stride(), 0)
     if formula.size > _MOST_OPERATIONS or grid is None or grid.axis != len(shape):
         return None
+    if formula.exact:
+        recipe.source.note_comparison()
     if like.is_contiguous():
         return Result(recipe, like)
     rows = torch.empty(grid.size, dtype=torch.long, device=device)

@@ -21,6 +21,9 @@ _KEEP_CONTIGUOUS = (None, torch.preserve_format, torch.contiguous_format)
 # projected once. This many projections with no expression end that.
 _PATIENCE = 8
 kept_lately = WeakTensorKeyDictionary()
+# A head whose rows have been compared with a tensor, with a gradient or without. That may hold some
+# of the rows' own values, so from then on those are read from the same logits, to the last bit.
+compared = WeakTensorKeyDictionary()
 
 
 def layout(like: Any, dtype: torch.dtype | None = None, **how: Any) -> Tensor:
@@ -136,6 +139,15 @@ class Source:
     @property
     def _head(self) -> Tensor:
         return self.origin[0] if self.origin[0]._base is None else self.origin[0]._base
+
+    def note_comparison(self) -> None:
+        for x in (x for x in self.with_operands() if x.is_linear):
+            compared[x._head] = sorted({*compared.get(x._head, ()), x.requires_grad})
+
+    @property
+    def is_compared(self) -> bool:
+        linear = (x for x in self.with_operands() if x.is_linear)
+        return any(x.requires_grad in compared.get(x._head, ()) for x in linear)
 
     @property
     def will_be_kept(self) -> bool:

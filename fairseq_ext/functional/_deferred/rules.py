@@ -223,14 +223,24 @@ def _wide_bias(linear: Linear) -> Tensor:
     )
 
 
+def _is_widened(x: Operand, dtype: torch.dtype) -> bool:
+    return dtype.itemsize > x.grid.recipe.source.linear.weight.dtype.itemsize
+
+
 def _add(sign: int, in_place: bool, x: Any, other: Any, alpha: Any = 1) -> Result | None:
     if sign == alpha == 1 and not in_place and isinstance(other, Operand):
         x, other = other, x
+    # Only a model's own bias is small enough to be added in the head's precision.
+    is_bias = isinstance(other, torch.nn.Parameter) or getattr(other, "requires_grad", False)
+    if not (isinstance(x, Operand) and _per_class(x, other)):
+        return None
+    dtype = x.like.dtype if in_place else torch.result_type(x.like, other)
+    if _is_widened(x, dtype) and not is_bias:
+        return None
 
     def change(linear: Linear) -> Linear:
         bias = _wide_bias(linear).add(_flat(other), alpha=sign * alpha)
         # In fp16 a mask of -1e9 is -inf.
-        dtype = x.like.dtype if in_place else torch.result_type(x.like, other)
         return linear._replace(bias=bias.to(dtype).to(bias.dtype))
 
     return _changed(x, other, change, in_place, (torch.add, sign * alpha, other))
@@ -249,7 +259,7 @@ def _scale(apply: Any, in_place: bool, x: Any, other: Any) -> Result | None:
     gain = 1.0
     if x.grid.recipe.source.linear.weight.dtype == torch.float16:
         # A learned factor costs one wait for the device.
-        size = abs(float(other))
+        size = abs(float(other.detach() if isinstance(other, Tensor) else other))
         gain = size if apply is torch.mul or not size else 1 / size
 
     def change(linear: Linear) -> Linear:
@@ -273,6 +283,8 @@ def _masked_fill(in_place: bool, x: Any, mask: Any, value: Any) -> Result | None
         n in (1, m) for n, m in zip(mask.shape[::-1], x.like.shape[::-1], strict=False)
     )
     if overflows or not fits or mask.dtype != torch.bool:
+        return None
+    if _is_widened(x, x.like.dtype) and (isinstance(value, Tensor) or abs(value) < inf):
         return None
     # A mask that was expanded over the rows is still one of classes.
     mask = mask[tuple(slice(None if step else 1) for step in mask.stride())]

@@ -20,7 +20,7 @@ from .._ctc import linear_ctc_loss
 from .._engine import accumulation_dtype
 from .normalizer import Held
 from .program import Formula, Part, Program
-from .recipe import Grid, Source, applied
+from .recipe import Grid, Source, applied, compared
 from .reductions import can_pick, picked, reduced
 from .tape import Tape
 
@@ -76,6 +76,9 @@ class Logits(NamedTuple):
         """`[..., K]`."""
         flat, count = classes.reshape(self.grid.size, -1), classes.shape[-1]
         source, values = self.source, None
+        if compared.data and source.is_compared:
+            (values,) = self.exactly(self.gathering(classes, normalized))
+            return self.reduce(self.gathering(classes, normalized), values)
         if source.is_linear and not source.is_kept and count <= source.most_picks:
             rows = self.grid.in_source(self.device).flatten()
             return source.pick(rows, flat, normalized).view(classes.shape)
