@@ -28,7 +28,7 @@ def _smoothed(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     log_probs = utils.log_softmax(F.linear(hidden, weight), dim=-1)
     # It leaves plain logits to stock's function.
     with three_products():
-        return stock.label_smoothed_nll_loss(log_probs, target, SMOOTHING, ignore_index=-1)[0]
+        return stock.label_smoothed_nll_loss(log_probs, target, SMOOTHING, ignore_index=1)[0]
 
 
 def _half_masked(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
