@@ -360,5 +360,7 @@ def test_a_task_that_never_calls_forward_is_refused(data):
 
 
 def test_collectives_are_found_in_a_criterions_code():
-    found = {name for name, kind in CRITERION_REGISTRY.items() if names_a_collective([kind])}
+    homes = ("fairseq.", "tests.support.unedited")
+    kinds = {name: x for name, x in CRITERION_REGISTRY.items() if x.__module__.startswith(homes)}
+    found = {name for name, kind in kinds.items() if names_a_collective([kind])}
     assert found == {"talkative", "fused_talkative"}

@@ -208,9 +208,9 @@ def test_a_running_job_switches_either_way(data, tmp_path):
 
 def test_the_log_names_what_built_the_logits(data, tmp_path):
     flags = "--criterion fused_two_passes --agreement 1 --max-update 2 --no-save"
-    (line,) = re.findall(".*head.*exp.*", train(data, tmp_path, flags, user_dir=UNEDITED).log)
-    file, number = re.search(r"logits path: exp at (\S+):(\d+) built its logits", line).groups()
-    assert "p.exp()" in (ROOT / file).read_text().splitlines()[int(number) - 1]
+    (line,) = re.findall(".*head.*mean.*", train(data, tmp_path, flags, user_dir=UNEDITED).log)
+    file, number = re.search(r"logits path: mean at (\S+):(\d+) built its logits", line).groups()
+    assert ".mean(0)" in (ROOT / file).read_text().splitlines()[int(number) - 1]
 
 
 @pytest.mark.sampled(NO_CASE)

@@ -129,13 +129,17 @@ def test_a_models_losses_are_added_or_warned_of_once(data, caplog, how):
 
 
 @pytest.mark.parametrize("terms", ["model", "model,rdrop --rdrop-alpha 1"])
-def test_a_models_loss_may_use_its_logits(data, caplog, terms):
+@pytest.mark.parametrize("builds", [False, True])
+def test_a_models_loss_may_use_its_logits(data, caplog, terms, builds):
     _, model, criterion, sample = build(data, f"{FUSED} --loss-terms {terms}")
-    model.get_losses = lambda output, _: {"size": output[0].square().mean()}
+    model.get_losses = lambda output, _: {
+        "size": (output[0].cumsum(1) if builds else output[0]).square().mean()
+    }
     own = model.get_losses(model(**sample["net_input"]), None)["size"]
     expected = (1 + ("rdrop" in terms)) * cross_entropy(model, sample) + own
     assert_same_loss(criterion(model, sample)[0], expected, model)
-    assert "takes the logits path: square at " in caplog.text
+    assert ("takes the logits path: cumsum at " in caplog.text) == builds
+    assert ("takes the logits path" in caplog.text) == builds
 
 
 def test_a_second_pass_that_is_the_first_not_to_fuse(data):
