@@ -70,8 +70,10 @@ def assert_is_stock(data, flags, change=lambda model: None):
 def test_it_is_stocks(data, recogniser, caplog, kind, flags, labels):
     with caplog.at_level(logging.INFO):
         assert_is_stock(data, f"{recogniser(kind, labels)} {flags}")
-    assert ("is fused" in caplog.text) == (labels == "big" and "blank-weight" not in flags)
-    assert ("logits path" in caplog.text) == (labels == "big" and "blank-weight" in flags)
+    # Adding to the blank's logits alone builds them. Setting them is a mask of classes.
+    builds = "--blank-weight 2" in flags
+    assert ("is fused" in caplog.text) == (labels == "big" and not builds)
+    assert ("logits path" in caplog.text) == (labels == "big" and builds)
 
 
 def test_a_fused_head_builds_no_logits(data, recogniser):

@@ -81,7 +81,7 @@ CASES = {
     "cmlm": ("nat_loss", f"{CMLM} --label-smoothing 0.1", FUSED),
     "nat": ("nat_loss", CMLM.replace("cmlm", "nonautoregressive"), FUSED),
     "iterative": ("nat_loss", CMLM.replace("cmlm", "iterative_nonautoregressive"), FUSED),
-    "crf": ("nat_loss", CMLM.replace("cmlm", "nacrf") + " --crf-beam-approx 4", "built its logits"),
+    "crf": ("nat_loss", CMLM.replace("cmlm", "nacrf") + " --crf-beam-approx 4", FUSED),
     "adaptive": (
         "adaptive_loss",
         f"{LSTM} --adaptive-softmax-cutoff 10 --ddp-backend legacy_ddp",
