@@ -4,20 +4,21 @@ import copy
 import importlib
 import logging
 import pickle
+from argparse import Namespace
 from functools import partial
 from itertools import product
 
 import pytest
 import torch
 import torch.nn.functional as F
-from fairseq import metrics
+from fairseq import metrics, utils
 from fairseq.criterions import CRITERION_DATACLASS_REGISTRY, CRITERION_REGISTRY
 from fairseq.optim.lr_scheduler import LegacyFairseqLRScheduler, register_lr_scheduler
 
 from fairseq_ext.adapters.trainer import names_a_collective
 from tests.criterions.test_fused_names import under_another_name
 from tests.criterions.test_own_terms import own_terms
-from tests.support.commands import TRANSFORMER, train
+from tests.support.commands import ROOT, TRANSFORMER, train
 from tests.support.models import CMLM, LANGUAGE_MODEL, MASKED_LM, assert_same_loss, build
 from tests.support.references import Operations
 
@@ -345,7 +346,7 @@ def test_a_criterion_with_no_dataclass_that_makes_two_passes_itself(data):
 
 
 def test_a_subclass_of_our_criterion_takes_terms_too(data):
-    importlib.import_module("examples.custom_criterion")
+    utils.import_user_module(Namespace(user_dir=str(ROOT / "examples/custom_criterion")))
     flags = f"{TRANSFORMER} --loss-terms r3f --eps 50% --criterion"
     ours = outcome(data, f"{flags} fused_focal_translation --focal-gamma 0")
     theirs = outcome(data, f"{flags} fused_cross_entropy")
