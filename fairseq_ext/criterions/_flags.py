@@ -93,7 +93,7 @@ def own_fields(config: type) -> list[dataclasses.Field]:
 
 
 def add_flags(config: Any, more: Any, *, checked: bool, without: Collection[str] = ()) -> None:
-    """In place: a class that was made on the fly could not be pickled for a spawned rank."""
+    """In place, so that the class is still pickled by its name for a spawned rank."""
     for field in own_fields(more):
         if field.name not in config.__dataclass_fields__ and field.name not in without:
             added: Any = copy.copy(field)

@@ -101,10 +101,12 @@ def _fused_class(name: str, original: Any) -> type:
         return _fuse(original.build_criterion(own, *args, **kwargs), cfg)
 
     def own_flags(task_class: type | None) -> list[str]:
-        return [x for x in Foreign._own_flags(task_class) if x in offered(original)]
+        flags = offered(original)
+        return [x for x in Foreign._own_flags(task_class) if x in flags]
 
     def check_validation(stored: Any, given: Any, task_class: type | None) -> None:
-        stored, given = ({x: y[x] for x in offered(original) if x in y} for y in (stored, given))
+        flags = offered(original)
+        stored, given = ({x: y[x] for x in flags if x in y} for y in (stored, given))
         Foreign._check_validation(stored, given, task_class)
 
     config = CRITERION_DATACLASS_REGISTRY.get(name)

@@ -22,6 +22,7 @@ from ._deferred import (
     shared_grids,
     smoothed_nll_loss,
     unpack,
+    version_of,
 )
 from ._distillation import linear_distillation_loss
 from ._drop_worst import drop_worst

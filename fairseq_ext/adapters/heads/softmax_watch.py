@@ -8,12 +8,10 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ...functional import version_of
+
 Normalize = Callable[[Any], Tensor]
 """From a model's output to its log-probabilities."""
-
-
-def version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 class _SoftmaxWatch(TorchFunctionMode):

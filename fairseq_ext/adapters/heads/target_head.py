@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ...functional import shared_grids
+from ...functional import shared_grids, version_of
 from ..model import replaced, uncompiled
 from .runner import Pass, declared_pass
-from .softmax_watch import scores_of, version_of
+from .softmax_watch import scores_of
 from .tokens import log_probs_of
 
 # The names of two kinds of candidate. Any other has that of its place in the model's output.

@@ -65,6 +65,7 @@ def reading_layers(model: Any, numbers: Sequence[int]) -> Iterator[list[Tensor]]
 
     def read(_encoder: Any, _args: Any, output: dict[str, Any]) -> None:
         norm = getattr(encoder, "layer_norm", None) or (lambda state: state)
+        # A frozen encoder's norm stays frozen.
         with torch.set_grad_enabled(output["encoder_out"][0].requires_grad):
             states[:] = [norm(inputs[number]) for number in numbers]
 

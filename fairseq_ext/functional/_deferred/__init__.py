@@ -12,3 +12,4 @@ from .patches import patch
 from .recipe import compared, kept_lately
 from .smoothing import smoothed_nll_loss
 from .tensor import built, shared_grids, unpack
+from .weights import version_of

@@ -25,13 +25,13 @@ class _Alias(torch.autograd.Function):
         return gradient
 
 
-def _version(tensor: Tensor) -> int:
+def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
 def borrow(weight: Tensor) -> Tensor:
     alias = _Alias.apply(weight)
-    alias._lender, borrowed[id(alias)] = (weight.detach(), _version(weight)), alias
+    alias._lender, borrowed[id(alias)] = (weight.detach(), version_of(weight)), alias
     return alias
 
 
@@ -46,7 +46,7 @@ def has_changed(alias: Any) -> bool:
         return False
     weight, version = alias._lender
     with torch._C.DisableTorchFunction():
-        return _version(weight) != version or not weight.untyped_storage().nbytes()
+        return version_of(weight) != version or not weight.untyped_storage().nbytes()
 
 
 def copy(alias: Any) -> None:
